@@ -1,0 +1,42 @@
+"""Bounds that keep a hostile or broken file from exhausting the machine."""
+
+from dataclasses import dataclass
+
+from xprof_frames.errors import BadDataError
+
+# Small inputs may pack as well as they like.
+_ALWAYS_UNPACKED_BYTES = 256 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Bounds on one profile, each well above real use. Pass higher ones as `limits=`.
+
+    Attributes:
+        unpacked_bytes: The size of a gzip file, or of a Riegeli chunk, once unpacked.
+        compression_ratio: Unpacked bytes per packed byte, once 256 MiB have been unpacked.
+        stat_columns: Distinct stat names.
+        hlo_nesting: How deeply HLO computations call each other.
+
+    >>> xf.Limits(stat_columns=50_000).stat_columns
+    50000
+    """
+
+    unpacked_bytes: int = 32 << 30
+    compression_ratio: int = 200
+    stat_columns: int = 10_000
+    hlo_nesting: int = 200
+
+
+def exceeded(what: str, limit: str, limits: Limits) -> BadDataError:
+    return BadDataError(
+        f"{what}, past the limit {limit}={getattr(limits, limit)}; "
+        f"raise it with limits=Limits({limit}=...) or --limit {limit}=..."
+    )
+
+
+def check_unpacked(unpacked: int, packed: int, limits: Limits) -> None:
+    if unpacked > limits.unpacked_bytes:
+        raise exceeded(f"unpacks to {unpacked:,} bytes or more", "unpacked_bytes", limits)
+    if unpacked > max(_ALWAYS_UNPACKED_BYTES, packed * limits.compression_ratio):
+        raise exceeded(f"{packed:,} bytes unpack to {unpacked:,} or more", "compression_ratio", limits)

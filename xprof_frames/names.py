@@ -1,0 +1,103 @@
+"""The grammar of names in a profile, as Polars expressions."""
+
+import polars as pl
+
+_TENSORFLOW_OP = r"^[A-Za-z0-9.][A-Za-z0-9_./>-]*:[A-Z_][A-Za-z0-9_]*$"
+_JAX_TYPE = r"^[a-z_][a-z0-9_]*(\[.*\])?$"
+_COPY_TYPES = {f"memcpy{way.lower()}": f"Memcpy{way}" for way in ("HToD", "DToH", "DToD", "HToH")}
+
+COLLECTIVES = (
+    "ragged-all-to-all",
+    "all-to-all",
+    "all-reduce-scatter",
+    "all-reduce",
+    "all-gather",
+    "reduce-scatter",
+    "collective-permute",
+    "collective-broadcast",
+)
+
+
+def parse_framework_ops(texts: pl.Series) -> pl.DataFrame:
+    """Split `name:type` texts as XProf does, into `op_name`, `op_type` and `parses`.
+
+    A text that does not parse is its own name, and has no type.
+    """
+    text, name, tail = pl.col("text"), pl.col("name"), pl.col("tail")
+    last_part = name.str.split("/").list.last().str.replace(r"(^|_)[+-]?\d+$", "")
+    kind = pl.when(tail == "").then(last_part).otherwise(tail)
+    is_split = (name != "Iterator") & (
+        text.str.contains(_TENSORFLOW_OP) | (tail == "") | tail.str.contains(_JAX_TYPE)
+    )
+    op_type = (
+        pl.when(tail.is_null())
+        .then(text.str.head(10).str.to_lowercase().replace_strict(_COPY_TYPES, default=None))
+        .when(name == "Iterator")
+        .then(pl.lit("Dataset"))
+        .when(pl.col("is_split") & pl.col("kind").str.contains(_JAX_TYPE))
+        .then(pl.col("kind").str.split("[").list.first())
+        .when(pl.col("is_split"))
+        .then(pl.col("kind"))
+    )
+    parts = texts.str.splitn(":", 2).struct.rename_fields(["name", "tail"]).struct.unnest()
+    return (
+        parts.with_columns(text=texts)
+        .with_columns(kind=kind, is_split=is_split)
+        .select(op_name=pl.when("is_split").then(name).otherwise(text), op_type=op_type)
+        .with_columns(op_type=none_if_empty(pl.col("op_type")), parses=pl.col("op_type").is_not_null())
+    )
+
+
+def none_if_empty(text: pl.Expr) -> pl.Expr:
+    return pl.when(text != "").then(text)
+
+
+def framework_op(provenance: pl.Expr) -> pl.Expr:
+    """`model/dense/dot_general` of `model/dense/dot_general:Type`."""
+    return none_if_empty(provenance.str.replace(r":[^:/]*$", ""))
+
+
+def scope(op: pl.Expr) -> pl.Expr:
+    """`model/dense` of `model/dense/dot_general`. Of a fused `a/x;b/y`, the first counts."""
+    path = op.str.split_exact(";", 0).struct[0].str.split_exact("[", 0).struct[0]
+    return pl.when(path.str.contains("/", literal=True)).then(none_if_empty(path.str.replace("/[^/]*$", "")))
+
+
+def scope_to_depth(path: pl.Expr, depth: int) -> pl.Expr:
+    return path.str.split("/").list.head(depth).list.join("/")
+
+
+def module_name(name: pl.Expr) -> pl.Expr:
+    """`jit_f` of `jit_f(123)`."""
+    return name.str.replace(r"\(-?\d+\)$", "")
+
+
+def module_program_id(name: pl.Expr) -> pl.Expr:
+    """123 of `jit_f(123)`, as the 64-bit pattern."""
+    digits = name.str.extract(r"\((-?\d+)\)$")
+    signed = digits.cast(pl.Int64, strict=False).reinterpret(signed=False)
+    return digits.cast(pl.UInt64, strict=False).fill_null(signed)
+
+
+def without_number(name: pl.Expr) -> pl.Expr:
+    """`fusion` of `fusion.12`: what stays when a program is compiled again."""
+    return name.str.replace_all(r"\.\d+|\.clone|_\d+$", "")
+
+
+def collective_kind(name: pl.Expr, category: pl.Expr) -> pl.Expr:
+    """`all-reduce` and so on, from an HLO op or from a NCCL or RCCL kernel; else null."""
+    known = "|".join(kind.replace("-", "[-_]?") for kind in COLLECTIVES)
+    in_category = category.str.extract(f"^({known})")
+    in_name = name.str.extract(f"(?i)^(?:[nr]ccl.*?|Collective)?({known})")
+    kinds = {kind.replace("-", ""): kind for kind in COLLECTIVES} | {"allreducescatter": "reduce-scatter"}
+    squeezed = pl.coalesce(in_category, in_name).str.to_lowercase().str.replace_all("[-_]", "")
+    library = pl.when(name.str.contains("^(?i:[nr]ccl|mscclKernel)")).then(pl.lit("other"))
+    return pl.coalesce(squeezed.replace_strict(kinds, default=None, return_dtype=pl.String), library)
+
+
+def is_copy(name: pl.Expr, category: pl.Expr) -> pl.Expr:
+    """Whether an op moves data between memories or hosts. A change of layout is compute."""
+    moving = r"^(copy-(start|done)|async-copy|(in|out)feed|(host )?(send|recv)(-done)?|mem(cpy|set).*)$"
+    return (
+        category.str.contains(f"(?i){moving}") | name.str.contains(r"^(copy|slice)-(start|done)")
+    ).fill_null(False)

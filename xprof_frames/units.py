@@ -1,0 +1,124 @@
+"""Numbers and names as a person reads them."""
+
+import re
+from collections.abc import Sequence
+
+import polars as pl
+
+Scale = Sequence[tuple[float, str]]
+
+TIME: Scale = [(1, "ps"), (1e3, "ns"), (1e6, "µs"), (1e9, "ms"), (1e12, "s")]
+_PREFIXES = ["", "k", "M", "G", "T", "P", "E"]
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def decimal_scale(unit: str) -> Scale:
+    return [(1000.0**power, prefix + unit) for power, prefix in enumerate(_PREFIXES)]
+
+
+def best_unit(value: float, scale: Scale) -> tuple[float, str]:
+    return next((step for step in reversed(scale) if abs(value) >= step[0]), scale[0])
+
+
+def in_units(value: float, scale: Scale) -> str:
+    size, unit = best_unit(value, scale)
+    number = value / size
+    digits = (
+        0 if abs(number) >= 100 or (size == 1 and number == int(number)) else 1 if abs(number) >= 10 else 2
+    )
+    return f"{number:.{digits}f} {unit}".rstrip()
+
+
+def time_text(picoseconds: float) -> str:
+    return in_units(picoseconds, TIME)
+
+
+def scale_of(column: str) -> Scale | None:
+    """The unit that a column's name implies."""
+    if column.endswith("_ps"):
+        return TIME
+    if column.endswith("flops_per_s"):
+        return decimal_scale("FLOP/s")
+    if column.endswith("bytes_per_s"):
+        return decimal_scale("B/s")
+    if column.endswith("flops"):
+        return decimal_scale("FLOP")
+    if column.endswith("_bytes") or column.startswith("bytes_"):
+        return decimal_scale("B")
+    return None
+
+
+def cell_text(column: str, value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bytes):
+        return f"<{len(value):,} bytes>"
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if value != value or abs(value) == float("inf"):
+            return str(value)
+        if scale := scale_of(column):
+            return in_units(value, scale)
+        if column.endswith(("share", "duty_cycle")):
+            return f"{value:.1%}"
+        if column.endswith("relative_change"):
+            return f"{value:+.1%}"
+        if isinstance(value, float):
+            return f"{value:.4g}"
+    return str(value)
+
+
+def readable(frame: pl.DataFrame) -> pl.DataFrame:
+    """A small frame with its times, sizes, rates and shares as text with units. For display only.
+
+    >>> xf.readable(pl.DataFrame({"time_ps": [1_250_000], "share": [0.5]})).to_dict(as_series=False)
+    {'time': ['1.25 µs'], 'share': ['50.0%']}
+    """
+    columns = []
+    for column in frame:
+        name = column.name
+        if column.dtype.is_numeric() and (
+            scale_of(name) or name.endswith(("share", "duty_cycle", "relative_change"))
+        ):
+            short = name.removesuffix("_ps")
+            texts = [None if value is None else cell_text(name, value) for value in column]
+            column = pl.Series(name if short in frame.columns else short, texts, pl.String)
+        columns.append(column)
+    return pl.DataFrame(columns)
+
+
+def printable(text: str) -> str:
+    """Text whose control characters are spelled out, so that it cannot drive a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def shorten(text: str, width: int) -> str:
+    """Cut the middle, since op names and scopes differ at both ends."""
+    if len(text) <= width:
+        return text
+    head = (width - 1) // 2
+    return f"{text[:head]}…{text[len(text) - (width - 1 - head) :]}"
+
+
+def text_table(frame: pl.DataFrame, width: int = 120) -> str:
+    """Aligned columns with units. Text columns are shortened until the table fits `width`."""
+    texts = [
+        [
+            printable(text)
+            for text in [
+                column.name.removesuffix("_ps"),
+                *(cell_text(column.name, v) for v in column.to_list()),
+            ]
+        ]
+        for column in frame
+    ]
+    numeric = [dtype.is_numeric() for dtype in frame.dtypes]
+    widths = [max(map(len, cells)) for cells in texts]
+    for cap in range(min(max(widths, default=0), width), 23, -1):
+        widths = [each if number else min(each, cap) for each, number in zip(widths, numeric, strict=True)]
+        if sum(widths) + 2 * (len(widths) - 1) <= width:
+            break
+    padded = [
+        [shorten(cell, size).rjust(size) if number else shorten(cell, size).ljust(size) for cell in cells]
+        for cells, size, number in zip(texts, widths, numeric, strict=True)
+    ]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
