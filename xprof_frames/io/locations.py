@@ -1,0 +1,198 @@
+"""A path on this machine or in an object store, with errors that name it."""
+
+import contextlib
+import os
+import re
+import stat
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from xprof_frames.arrays import in_threads
+from xprof_frames.errors import FileError
+
+PathLike = str | os.PathLike[str]
+
+# Two letters at least, so that C:\logs and C://logs stay paths.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_DENIED = re.compile(
+    r"credential|access.?denied|permission.?denied|unauthenticated|forbidden|\b40[13]\b", re.I
+)
+_READ_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Location:
+    path: str
+    filesystem: Any = None  # a pyarrow.fs.FileSystem, or None for this machine
+    scheme: str = ""
+
+    @classmethod
+    def of(cls, path: PathLike, filesystem: Any = None) -> "Location":
+        text = os.fspath(path)
+        url = _URL.match(text)
+        if not url and filesystem is None:
+            return cls(os.path.expanduser(text))
+        scheme, rest = (url[0], text[url.end() :]) if url else ("", text)
+        if filesystem is None and scheme == "file://":
+            return cls(rest)
+        import pyarrow.fs
+
+        with cls(rest.split("?")[0], None, scheme).explaining():
+            if filesystem is None:
+                # Only the bucket and the options are a URL: keys may hold any character.
+                options = re.search(r"\?\w+=.*$", rest)
+                rest = rest[: options.start()] if options else rest
+                bucket, slash, key = rest.partition("/")
+                filesystem, root = pyarrow.fs.FileSystem.from_uri(
+                    scheme + bucket + (options[0] if options else "")
+                )
+                rest = root.rstrip("/") + slash + key
+            elif not isinstance(filesystem, pyarrow.fs.FileSystem):
+                filesystem = pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(filesystem))
+        return cls(rest.rstrip("/"), filesystem, scheme)
+
+    def __str__(self) -> str:
+        return self.scheme + self.path
+
+    def __truediv__(self, name: str) -> "Location":
+        return replace(self, path=f"{self.path}/{name}" if self.filesystem else os.path.join(self.path, name))
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The folders and the name of the whole path."""
+        if self.filesystem:
+            return tuple(part for part in self.path.split("/") if part)
+        return Path(os.path.abspath(self.path)).parts[1:]
+
+    @property
+    def absolute(self) -> "Location":
+        return self if self.filesystem else replace(self, path=os.path.abspath(self.path))
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except FileError:
+            raise
+        except FileNotFoundError:
+            raise FileError(self, "no such file or folder") from None
+        except (OSError, ValueError) as error:
+            cause = " ".join((getattr(error, "strerror", None) or str(error)).split())
+            if (self.filesystem or self.scheme) and _DENIED.search(cause):
+                cause = f"credentials are missing or were refused; set them up, or pass filesystem= ({cause})"
+            raise FileError(self, cause) from None
+
+    def kind(self) -> str | None:
+        """'file', 'folder', or None where there is nothing."""
+        with self.explaining():
+            if self.filesystem:
+                return {"File": "file", "Directory": "folder"}.get(
+                    self.filesystem.get_file_info(self.path).type.name
+                )
+            try:
+                return "folder" if stat.S_ISDIR(os.stat(self.path).st_mode) else "file"
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+
+    def version(self) -> str:
+        """Changes when the file does: its size and time."""
+        with self.explaining():
+            if self.filesystem:
+                info = self.filesystem.get_file_info(self.path)
+                return f"{info.size}-{info.mtime_ns}"
+            status = os.stat(self.path)
+            return f"{status.st_size}-{status.st_mtime_ns}"
+
+    def files(self) -> list["Location"]:
+        """Every file below this folder, in order. Links are followed, each folder once."""
+        with self.explaining():
+            if self.filesystem:
+                import pyarrow.fs
+
+                found = self.filesystem.get_file_info(pyarrow.fs.FileSelector(self.path, True, True))
+                paths = [info.path for info in found if info.is_file]
+            else:
+                paths = list(_walk(self.path, set())) if self.kind() else []
+        return [replace(self, path=path) for path in sorted(paths)]
+
+    def read(self) -> memoryview:
+        """A copy of the content. A mapping would crash the process if the file shrank."""
+        with self.explaining():
+            if self.filesystem:
+                with self.filesystem.open_input_file(self.path) as remote:
+                    return memoryview(remote.read())
+            with open(self.path, "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                if size < 2 * _READ_BYTES or not hasattr(os, "preadv"):
+                    return memoryview(file.read())
+                data = np.empty(size, np.uint8).data
+                in_threads(
+                    lambda at: _fill(file, data[at : at + _READ_BYTES], at), range(0, size, _READ_BYTES)
+                )
+                return data
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[BinaryIO]:
+        """A file that appears under this name only once it is whole."""
+        with self.explaining():
+            if self.filesystem:
+                with self._writing_remotely() as remote:
+                    yield remote
+                return
+            if os.path.exists(self.path) and not os.path.isfile(self.path):  # a pipe or /dev/stdout
+                with open(self.path, "wb") as file:
+                    yield file
+                return
+            target = os.path.realpath(self.path)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            temporary = os.path.join(os.path.dirname(target), f".{uuid.uuid4().hex}.partial")
+            try:
+                with open(temporary, "xb") as file:
+                    yield file
+                os.replace(temporary, target)
+            finally:
+                with contextlib.suppress(FileNotFoundError):
+                    os.remove(temporary)
+
+    @contextlib.contextmanager
+    def _writing_remotely(self) -> Iterator[BinaryIO]:
+        import io
+
+        whole = io.BytesIO()  # closing a remote stream commits it, even after an error
+        yield whole
+        is_object_store = self.filesystem.type_name in ("s3", "gcs", "abfs")
+        target = self.path if is_object_store else f"{self.path}.{uuid.uuid4().hex}.partial"
+        if not is_object_store:
+            self.filesystem.create_dir(self.path.rpartition("/")[0])
+        with self.filesystem.open_output_stream(target, compression=None) as remote:
+            remote.write(whole.getbuffer())
+        if not is_object_store:
+            self.filesystem.move(target, self.path)
+
+    def write(self, data: bytes) -> None:
+        with self.writing() as file:
+            file.write(data)
+
+
+def _fill(file: BinaryIO, part: memoryview, offset: int) -> None:
+    while len(part):
+        count = os.preadv(file.fileno(), [part], offset)
+        if not count:
+            raise OSError("the file shrank while it was read")
+        part, offset = part[count:], offset + count
+
+
+def _walk(folder: str, seen: set[str]) -> Iterator[str]:
+    seen.add(os.path.realpath(folder))
+    with os.scandir(folder) as entries:
+        ordered = sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name))
+    for entry in ordered:
+        if not entry.is_dir():
+            yield entry.path
+        elif os.path.realpath(entry.path) not in seen:
+            yield from _walk(entry.path, seen)

@@ -1,0 +1,107 @@
+/* Growing tables of int64, and one that numbers the distinct values that it is shown. */
+#ifndef XPROF_FRAMES_ROWS_H
+#define XPROF_FRAMES_ROWS_H
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "wire.h"
+
+typedef struct {
+    int64_t *cells;
+    size_t size, capacity;
+    bool out_of_memory;
+} Rows;
+
+static inline bool append(Rows *rows, const int64_t *row, size_t width) {
+    if (rows->size + width > rows->capacity) {
+        size_t capacity = 2 * rows->capacity + 64;
+        int64_t *cells = realloc(rows->cells, capacity * sizeof *cells);
+        if ((rows->out_of_memory = !cells)) return false;
+        rows->cells = cells;
+        rows->capacity = capacity;
+    }
+    memcpy(rows->cells + rows->size, row, width * sizeof *row);
+    rows->size += width;
+    return true;
+}
+
+#define APPEND(rows, ...) \
+    append(rows, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t))
+
+/* An id is (kind, plane, id). A string is (kind, start, length) and is compared by content. */
+typedef struct {
+    int64_t kind, first, second, hash, uses;
+} Symbol;
+enum { SYMBOL_WIDTH = sizeof(Symbol) / sizeof(int64_t) };
+
+/* Symbols are numbered in order of first sight, so two passes over the same bytes agree. */
+typedef struct {
+    Rows rows;
+    uint32_t *buckets; /* a symbol's number plus one, or 0 */
+    size_t mask;
+} Symbols;
+
+HOT uint64_t mix(uint64_t hash, uint64_t word) {
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
+    return hash ^ hash >> 32;
+}
+
+static inline uint64_t hash_bytes(Bytes text) {
+    uint64_t left = (uint64_t)(text.end - text.at), right = 1, words[2];
+    for (; text.end - text.at >= 16; text.at += 16) {
+        memcpy(words, text.at, 16);
+        left = mix(left, words[0]);
+        right = mix(right, words[1]);
+    }
+    words[0] = words[1] = 0;
+    memcpy(words, text.at, (size_t)(text.end - text.at));
+    return mix(mix(mix(left, words[0]), mix(right, words[1])), 0);
+}
+
+static inline int64_t add_symbol(Symbols *symbols, Symbol symbol) {
+    size_t count = symbols->rows.size / SYMBOL_WIDTH + 1, first_to_place = count - 1;
+    if (!APPEND(&symbols->rows, symbol.kind, symbol.first, symbol.second, symbol.hash, 1)) return -1;
+    if (4 * count > symbols->mask) {
+        free(symbols->buckets);
+        symbols->mask = symbols->mask ? 2 * symbols->mask + 1 : 255;
+        symbols->buckets = count < UINT32_MAX ? calloc(symbols->mask + 1, sizeof(uint32_t)) : NULL;
+        if ((symbols->rows.out_of_memory = !symbols->buckets)) return -1;
+        first_to_place = 0;
+    }
+    for (size_t number = first_to_place; number < count; number++) {
+        size_t bucket = (size_t)((Symbol *)symbols->rows.cells)[number].hash;
+        while (symbols->buckets[bucket & symbols->mask]) bucket++;
+        symbols->buckets[bucket & symbols->mask] = (uint32_t)number + 1;
+    }
+    return (int64_t)count - 1;
+}
+
+/* The symbol's number, or -1 when memory ran out. `data` is NULL for an id. */
+HOT int64_t intern(Symbols *symbols, Symbol symbol, const uint8_t *data) {
+    for (size_t bucket = (size_t)symbol.hash; symbols->buckets; bucket++) {
+        uint32_t entry = symbols->buckets[bucket & symbols->mask];
+        if (!entry) break;
+        Symbol *known = (Symbol *)symbols->rows.cells + entry - 1;
+        if (known->hash == symbol.hash && known->kind == symbol.kind &&
+            known->second == symbol.second &&
+            (data ? !memcmp(data + known->first, data + symbol.first, (size_t)symbol.second)
+                  : known->first == symbol.first)) {
+            known->uses++;
+            return entry - 1;
+        }
+    }
+    return add_symbol(symbols, symbol);
+}
+
+HOT int64_t intern_id(Symbols *symbols, int64_t kind, int64_t plane, uint64_t id) {
+    int64_t hash = (int64_t)mix(mix(1, (uint64_t)plane), id);
+    return intern(symbols, (Symbol){kind, plane, (int64_t)id, hash, 0}, NULL);
+}
+
+static inline int64_t intern_bytes(Symbols *symbols, int64_t kind, const uint8_t *data, Bytes text) {
+    Symbol symbol = {kind, text.at - data, text.end - text.at, (int64_t)hash_bytes(text), 0};
+    return intern(symbols, symbol, data);
+}
+
+#endif

@@ -1,0 +1,57 @@
+/* XSpace bytes to flat columns. Knows the field numbers, and nothing of what the values mean.
+ *
+ * outline() finds the planes, lines and metadata entries without looking inside them. scan()
+ * then reads any run of those twice: first to count, then to fill the arrays that the caller
+ * has sized from the counts. Runs share nothing, so threads can scan them side by side.
+ */
+#ifndef XPROF_FRAMES_SCAN_H
+#define XPROF_FRAMES_SCAN_H
+
+#include "rows.h"
+
+/* The part of the data that holds one plane, line or metadata entry. */
+typedef struct {
+    int64_t plane, start, end, id;
+} Span;
+
+/* Strings are given as two cells: start and length. */
+typedef struct {
+    Rows planes, lines, event_metadata; /* Span */
+    Rows stat_metadata;                 /* plane, id, name, description */
+    Rows notes;                         /* field number, text */
+} Outline;
+
+typedef enum { PLANES, LINES, EVENT_METADATA } Section;
+
+/* Where the second pass writes. Stats are grouped by column, in the order met. */
+typedef struct {
+    size_t event_count, stat_count, slot_count, column_count;
+    uint32_t *metadata; /* symbol numbers */
+    int64_t *offsets, *durations;
+    uint8_t *aggregated;
+    uint32_t *owners;
+    uint8_t *kinds; /* the field number of the value */
+    uint64_t *bits; /* a number, or a symbol number */
+    const int64_t *column_of_slot;
+    int64_t *next_in_column;
+    uint32_t first_owner;
+} Output;
+
+typedef struct {
+    Rows headers;    /* per span, the fields of its plane, line or entry */
+    Rows children;   /* owner, child id */
+    Symbols slots;   /* the stat ids in use */
+    Symbols symbols; /* event metadata ids, references and strings */
+} Scan;
+
+enum { METADATA_SYMBOL = 1 };
+
+/* Both return false for malformed data, or when memory ran out. */
+bool outline(Bytes data, Outline *result);
+bool scan(Bytes data, Section section, const Span *spans, size_t count, const Output *output,
+          Scan *result);
+
+void free_outline(Outline *result);
+void free_scan(Scan *result);
+
+#endif
