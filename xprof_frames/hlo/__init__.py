@@ -1,0 +1,1 @@
+"""Compiled programs: their instructions, shapes and costs."""

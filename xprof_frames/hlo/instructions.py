@@ -1,0 +1,213 @@
+"""Instructions as rows."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from xprof_frames import names
+from xprof_frames.arrays import INT64_MAX, bounds_of
+from xprof_frames.hlo import costs, text
+from xprof_frames.hlo.costs import CostModel
+from xprof_frames.hlo.module import Instruction
+from xprof_frames.hlo.shape import Shape
+from xprof_frames.tables import schema
+from xprof_frames.tables.schema import Column, Table, flag, integer, shared
+
+_DIMS = pl.List(pl.Int64)
+_SHAPE = pl.Schema(
+    {
+        "shape": pl.String,
+        "element_type": pl.String,
+        "dims": _DIMS,
+        "rank": pl.Int64,
+        "layout": _DIMS,
+        "strides": _DIMS,
+        "size_bytes": pl.Int64,
+        "onednn_type": pl.String,
+        "transposed": pl.String,
+        "flattened": pl.String,
+    }
+)
+_SHAPES = pl.List(pl.Struct(_SHAPE))
+_PAIRS = pl.List(pl.Struct({"key": pl.String, "value": pl.String}))
+
+HLO = Table(
+    "hlo",
+    "instruction of each distinct program in a run",
+    "run",
+    host=schema.text("The first host that carries the program."),
+    **shared("program_id", "module"),
+    computation=schema.text("The computation that holds the instruction."),
+    instruction_id=integer("Its id in the module."),
+    name=schema.text("Its name: the `name` of its ops."),
+    opcode=schema.text("Its opcode, known to this package or not."),
+    **shared("category"),
+    fusion=schema.text("The fusion instruction that holds it."),
+    is_root=flag("Whether it is the result of its computation."),
+    ran=flag("Whether it, or a fusion that holds it, ran in this trace."),
+    inputs=Column(pl.List(pl.String), "The names of its operands."),
+    shape=schema.text("Its shape, as HLO text."),
+    element_type=schema.text("The element type, or `tuple`."),
+    dims=Column(_DIMS, "The dimensions."),
+    size_bytes=integer("The size of the result."),
+    outputs=Column(_SHAPES, f"Each array of the result: {', '.join(f'`{name}`' for name in _SHAPE)}."),
+    operands=Column(_SHAPES, "The same for each operand."),
+    attributes=Column(_PAIRS, "Its attributes and `backend_config`, as text."),
+    **shared(
+        "provenance",
+        "framework_op",
+        "scope",
+        "deduplicated_name",
+        "source_file",
+        "source_line",
+        "source_stack",
+    ),
+    expression=schema.text("The instruction as XLA prints it."),
+    flops=schema.real("Estimated FLOPs of one execution; null where unknown."),
+    bytes_accessed=integer("Estimated bytes read and written."),
+    payload_bytes=integer("What a collective moves."),
+    group_size=integer("How many devices take part in it."),
+)
+FACTS = pl.Schema(
+    {
+        **dict.fromkeys(
+            ["name", "opcode", "category", "shape", "expression", "op_name", "op_type"], pl.String
+        ),
+        **dict.fromkeys(["deduplicated_name", "source_file", "source_stack"], pl.String),
+        "source_line": pl.Int64,
+        "flops": pl.Float64,
+        **dict.fromkeys(["read_bytes", "written_bytes", "payload_bytes", "group_size"], pl.Int64),
+    }
+)
+
+
+class Describer:
+    """Collects the facts of instructions, from any programs, into one frame."""
+
+    def __init__(self) -> None:
+        self._rows: list[tuple[Any, ...]] = []
+        self._stacks: dict[tuple[CostModel, int], tuple[str | None, int | None, str | None]] = {}
+
+    def add(self, model: CostModel, instruction: Instruction) -> list[tuple[str, str]]:
+        """Add a row, and return the instruction's attributes."""
+        metadata = instruction.proto.metadata
+        file, line, stack = self._source(model, metadata.stack_frame_id)
+        if metadata.source_file:
+            file, line = metadata.source_file, metadata.source_line
+        attributes = list(text.attributes(instruction, model.module))
+        self._rows.append(
+            (
+                instruction.name,
+                instruction.opcode,
+                text.category(instruction),
+                str(instruction.shape),
+                text.expression(instruction, attributes),
+                metadata.op_name or None,
+                metadata.op_type or None,
+                metadata.deduplicated_name or None,
+                file,
+                stack,
+                line,
+                *model.cost(instruction),
+                *costs.collective(instruction),
+            )
+        )
+        return attributes
+
+    def _source(self, model: CostModel, frame_id: int) -> tuple[str | None, int | None, str | None]:
+        if (model, frame_id) not in self._stacks:
+            frames = model.module.stack(frame_id)
+            stack = "".join(f"{file}:{line}:{column}\n" for file, line, column in frames)
+            self._stacks[model, frame_id] = (*frames[0][:2], stack) if frames else (None, None, None)
+        return self._stacks[model, frame_id]
+
+    def frame(self) -> pl.DataFrame:
+        columns = zip(*self._rows, strict=True) if self._rows else [()] * len(FACTS)
+        facts = pl.DataFrame(
+            [
+                pl.Series(name, values, dtype)
+                for (name, dtype), values in zip(FACTS.items(), columns, strict=True)
+            ]
+        )
+        name, kind = pl.col("op_name"), pl.col("op_type")
+        is_boundary = name.is_in(["XLA_Args", "XLA_Retvals"])  # these are their own type
+        full_name = (
+            name.fill_null("") + ":" + kind.fill_null(pl.when(is_boundary).then(name).otherwise(pl.lit("")))
+        )
+        provenance = pl.when(name.is_not_null() | kind.is_not_null()).then(full_name)
+        return facts.with_columns(
+            provenance=provenance, bytes_accessed=pl.col("read_bytes") + pl.col("written_bytes")
+        )
+
+
+def _shape_facts(shape: Shape) -> tuple[Any, ...]:
+    if (
+        shape.element_type == "tuple"
+        or shape.element_count > INT64_MAX // 16
+        or max(shape.strides, default=0) > INT64_MAX
+    ):
+        size = shape.size_bytes if (shape.size_bytes or 0) <= INT64_MAX else None
+        return str(shape), shape.element_type, None, None, None, None, size, None, None, None
+    transposed = str(shape.transposed()) if shape.rank > 1 else None
+    facts = shape.dims, shape.rank, shape.layout, shape.strides, shape.size_bytes, shape.onednn_type
+    return str(shape), shape.element_type, *facts, transposed, str(shape.flattened())
+
+
+def _lists(values: pl.Series, counts: Sequence[int]) -> pl.Series:
+    """Cut a column into lists of these lengths."""
+    bounds = pl.Series(bounds_of(np.array(counts, np.int64))).to_arrow()
+    return pl.Series(pa.LargeListArray.from_arrays(bounds, values.rechunk().to_arrow()))
+
+
+def module_frame(model: CostModel, ran: Iterable[str]) -> pl.DataFrame:
+    """The rows of `hlo` for one program, given the names of the ops that ran."""
+    module, describer = model.module, Describer()
+    members = list(module.instructions())
+    attributes = [describer.add(model, each) for each in members]
+    for each, pairs in zip(members, attributes, strict=True):
+        if config := module.backend_config(each):
+            pairs.append(("backend_config", config.decode(errors="replace")))
+
+    executed = {module.by_name[name] for name in ran if name in module.by_name}
+    for computation in reversed(module.callees_first):
+        if computation.fusion in executed:
+            executed.update(computation.instructions)
+
+    shapes = {id(array): array for each in members for array in (each.shape, *each.shape.arrays)}
+    number = {key: row for row, key in enumerate(shapes)}
+    facts = pl.DataFrame(
+        [[list(v) if isinstance(v, tuple) else v for v in _shape_facts(each)] for each in shapes.values()],
+        _SHAPE,
+        orient="row",
+    )
+
+    def shape_lists(lists: list[Sequence[Shape]]) -> pl.Series:
+        rows = np.array([number[id(shape)] for each in lists for shape in each], np.int64)
+        return _lists(facts[rows].to_struct(), list(map(len, lists)))
+
+    flat_pairs = pl.DataFrame(
+        [pair for pairs in attributes for pair in pairs], {"key": pl.String, "value": pl.String}, orient="row"
+    )
+    inputs = pl.Series([operand.name for each in members for operand in each.operands], dtype=pl.String)
+    own = facts[np.array([number[id(each.shape)] for each in members], np.int64)]
+    return describer.frame().with_columns(
+        *own.select("element_type", "dims", "size_bytes"),
+        module=pl.lit(module.name),
+        computation=pl.Series([each.computation.name for each in members], dtype=pl.String),
+        instruction_id=pl.Series([each.proto.id for each in members], dtype=pl.Int64),
+        fusion=pl.Series(
+            [holder.name if (holder := each.computation.fusion) else None for each in members],
+            dtype=pl.String,
+        ),
+        is_root=pl.Series([each is each.computation.root for each in members], dtype=pl.Boolean),
+        ran=pl.Series([each in executed for each in members], dtype=pl.Boolean),
+        inputs=_lists(inputs, [len(each.operands) for each in members]),
+        outputs=shape_lists([each.shape.arrays for each in members]),
+        operands=shape_lists([[operand.shape for operand in each.operands] for each in members]),
+        attributes=_lists(flat_pairs.to_struct(), list(map(len, attributes))),
+        framework_op=pl.col("op_name"),
+        scope=names.scope(pl.col("op_name")),
+    )

@@ -1,0 +1,1 @@
+"""From events to ops: one file per backend. Each backend's rules end here."""

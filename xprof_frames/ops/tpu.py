@@ -1,0 +1,155 @@
+"""TensorCore and SparseCore ops. Their facts stand on the event metadata."""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from xprof_frames import names
+from xprof_frames.arrays import (
+    TIME_MAX,
+    Array,
+    Rows,
+    bounds_of,
+    in_threads,
+    number_distinct,
+    row_numbers,
+    subset,
+    take_frame,
+)
+from xprof_frames.hlo import programs
+from xprof_frames.ops import base, offloads
+from xprof_frames.ops.base import Ops
+from xprof_frames.tables import event_data, layout, stat_columns
+from xprof_frames.tables.host import Host
+
+_TEXTS = {
+    "category": "hlo_category",
+    "provenance": "tf_op",
+    "deduplicated_name": "deduplicated_name",
+    "source": "source",
+    "source_stack": "source_stack",
+    "shape": "shape_with_layout",
+}
+_COSTS = {
+    "recorded_flops": "flops",
+    "recorded_model_flops": "model_flops",
+    "recorded_bytes": "bytes_accessed",
+}
+_TIME_SCALE = "Time Scale Multiplier"
+
+
+class _Batch(NamedTuple):
+    executions: pl.DataFrame  # with `op` counted within the batch
+    examples: Array  # per op, one of its events
+
+
+def describe_entries(host: Host, entries: Array) -> pl.DataFrame:
+    """The definitions that these rows of the event metadata give."""
+    stats, source = host.space.metadata_stats, pl.col("source").str.splitn(":", 2)
+    line = source.struct[1].cast(pl.Int32, strict=False)
+    columns = {
+        **{name: stat_columns.column(stats, stat, entries, pl.String) for name, stat in _TEXTS.items()},
+        **{name: stat_columns.column(stats, stat, entries) for name, stat in _COSTS.items()},
+        **{name: stat_columns.column(stats, name, entries) for name in ("program_id", "symbol_id")},
+        "memory_breakdown": stat_columns.column(stats, "memory_access_breakdown", entries, pl.Binary),
+    }
+    return (
+        event_data.entry_names(host)[entries]
+        .hstack(pl.DataFrame(columns))
+        .with_columns(
+            *(names.none_if_empty(pl.col(name)).alias(name) for name in _TEXTS if name != "source"),
+            source_file=pl.when(line.is_not_null()).then(source.struct[0]),
+            source_line=line,
+            is_counted=(pl.col("program_id").is_not_null() & (pl.col("symbol_id") != 0)).fill_null(False),
+        )
+    )
+
+
+def _module_names(host: Host, program_ids: pl.Series) -> pl.Series:
+    """From the metadata plane, or from the names of module events."""
+    name = pl.col("name")
+    modules = np.concatenate(
+        [layout.events_of(host, core, "modules") for core in ("TENSOR_CORE", "SPARSE_CORE")]
+    )
+    on_lines = host.space.metadata[np.unique(host.space.events.metadata[modules])].select(
+        program_id=names.module_program_id(name), module=names.module_name(name)
+    )
+    known = dict(on_lines.drop_nulls().rows()) | dict(
+        programs.entries(host).select("program_id", "module").rows()
+    )
+    ids = pl.Series(list(known), dtype=pl.UInt64)
+    return program_ids.replace_strict(ids, pl.Series(list(known.values()), dtype=pl.String), default=None)
+
+
+def _without_repeats(host: Host, rows: Rows) -> Rows:
+    """Beside XLA Ops, a Framework Ops event that names no symbol only repeats them."""
+    lines = layout.lines(host)
+    is_framework = (lines["line"] == "Framework Ops").fill_null(False).to_numpy()
+    if not is_framework.any():
+        return rows
+    xla_planes = lines.filter(pl.col("line") == "XLA Ops", pl.col("events") > 0)["plane_row"].to_numpy()
+    repeats = (is_framework & np.isin(lines["plane_row"].to_numpy(), xla_planes))[host.space.line_of(rows)]
+    repeats &= event_data.metadata_stat(host, "symbol_id", rows).is_null().to_numpy()
+    return row_numbers(rows)[~repeats] if repeats.any() else rows
+
+
+def _batch(host: Host, rows: Rows, is_sparse_core: bool) -> _Batch:
+    rows, stats = _without_repeats(host, rows), host.space.event_stats
+    times = layout.device_times(host, rows)
+    marks = [host.space.events.metadata[rows], *stat_columns.fingerprints(stats, _COSTS.values(), rows)]
+    if is_sparse_core:
+        marks.append(offloads.origins(host, rows))
+    ops, first = number_distinct(*marks)
+    executions = base.executions(host, rows, ops, times, event_data.nest(host, rows, *times)[1])
+    if _TIME_SCALE in stats and not is_sparse_core:
+        scaled = event_data.own_stat(host, _TIME_SCALE, rows) * executions["duration_ps"]
+        executions = executions.with_columns(
+            normalized_time_ps=scaled.fill_nan(None).clip(0, TIME_MAX).cast(pl.Int64)
+        )
+    return _Batch(executions, subset(rows, first))
+
+
+def _definitions(host: Host, examples: Array) -> pl.DataFrame:
+    space = host.space
+    described = describe_entries(host, space.events.metadata[examples].astype(np.int64))
+    # A custom call's own costs add to those of its metadata.
+    own_costs = [
+        pl.when((pl.col("category") == "custom-call") & pl.lit(own).is_not_null())
+        .then(pl.col(name).fill_null(0) + own)
+        .otherwise(name)
+        .alias(name)
+        for name, stat in _COSTS.items()
+        if (own := event_data.own_stat(host, stat, examples)).count()
+    ]
+    places = layout.lines(host).select("plane_row", "device", "core_type")[space.line_of(examples)]
+    return described.hstack(places).with_columns(
+        *own_costs, module=_module_names(host, described["program_id"])
+    )
+
+
+def _ops(host: Host, core_type: str) -> Ops:
+    is_sparse_core = core_type == "SPARSE_CORE"
+    parts = host.space.batches(layout.lines_of(host, core_type, "ops"))
+    if not parts:
+        return base.NO_OPS
+    if is_sparse_core:
+        offloads.executions(host)  # once, and not on every thread
+    batches = in_threads(lambda rows: _batch(host, rows, is_sparse_core), parts)
+    examples = np.concatenate([batch.examples for batch in batches])
+    definitions = _definitions(host, examples)
+    if is_sparse_core:
+        origins = offloads.executions(host).select(
+            "launch_op", "offload_core_id", "offload_start_id", "has_key"
+        )
+        definitions = definitions.hstack(take_frame(origins, offloads.containing_execution(host, examples)))
+        definitions = definitions.with_columns(pl.col("is_counted") & pl.col("has_key").fill_null(False))
+    firsts = bounds_of(np.array([len(batch.examples) for batch in batches])).tolist()
+    return Ops.of(
+        definitions,
+        [each.executions.with_columns(pl.col("op") + n) for each, n in zip(batches, firsts, strict=False)],
+    )
+
+
+def ops(host: Host) -> Ops:
+    return base.combine([_ops(host, "TENSOR_CORE"), _ops(host, "SPARSE_CORE")])

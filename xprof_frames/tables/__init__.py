@@ -1,0 +1,1 @@
+"""From a Space to the tables that users see, and edits of those."""
