@@ -1,0 +1,124 @@
+"""How long each step took on each device, and on what."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from xprof_frames.analysis import activity
+from xprof_frames.arrays import in_threads
+from xprof_frames.tables import grouping
+from xprof_frames.tables.host import Host, per_host, remembered, stored_fact
+from xprof_frames.tables.schema import Table, flag, integer, shared, text
+
+PARTS = {
+    "compute_ps": integer("Time in which a compute op ran."),
+    "exposed_collective_ps": integer("Time in which a collective was under way, and no compute."),
+    "exposed_copy_ps": integer("Time in which a copy was under way, and neither of those."),
+    "idle_ps": integer("The rest. The four parts add up exactly."),
+}
+STEPS = Table(
+    "steps",
+    "device and step",
+    "run",
+    "host",
+    "device",
+    step=integer("The step's number in the trace, or else its position."),
+    **shared("duration_ps"),
+    **PARTS,
+    is_warmup=flag("One of the first steps, each over 20% slower than the median."),
+    is_cut_off=flag("The first or last step, with under 95% of the usual number of ops."),
+    source=text("`steps_line`, `annotation` or `module`."),
+    **shared("start_ps", "end_ps"),
+    period_ps=integer("From its start to the start of the next step: includes the wait between them."),
+    ops=integer("The number of ops that belong to it."),
+)
+IS_STEADY = ~pl.col("is_warmup") & ~pl.col("is_cut_off")
+
+
+def _steps(host: Host) -> pl.DataFrame:
+    groups, side = grouping.grouping(host), activity.main_side(host)
+    in_transfer = activity.transfers(host)
+
+    def of_device(device: activity.Device) -> pl.DataFrame:
+        windows = groups.windows.filter(pl.col("device").eq_missing(device.name))
+        numbers, counts = np.unique(groups.steps[device.events], return_counts=True)
+        windows = windows.join(
+            pl.DataFrame({"step": numbers, "ops": counts}), on="step", how="left", maintain_order="left"
+        )
+        parts = activity.Layers(device, in_transfer).split(
+            windows["start_ps"].to_numpy(), windows["end_ps"].to_numpy()
+        )
+        return windows.with_columns(pl.col("ops").fill_null(0), **parts)
+
+    marked = set(groups.windows["device"].unique())
+    frames = in_threads(
+        of_device, [device for device in activity.devices(host, side) if device.name in marked]
+    )
+    # A device may have steps and no timed ops: then the length of its steps is all that is known.
+    seen = {frame["device"][0] for frame in frames}
+    bare = groups.windows.filter(
+        pl.Series([name not in seen for name in groups.windows["device"]], dtype=pl.Boolean)
+    )
+    frames.append((bare if host.kept is None else bare.clear()).with_columns(ops=pl.lit(0, pl.Int64)))
+    duration = pl.col("end_ps") - pl.col("start_ps")
+    return (
+        pl.concat(frames, how="diagonal_relaxed")
+        .with_columns(duration_ps=duration)
+        .sort("device", "start_ps", "step")
+    )
+
+
+@remembered
+def _flagged_steps(host: Host) -> pl.DataFrame:
+    position, duration = pl.int_range(pl.len()), pl.col("duration_ps")
+    is_cut_off = ((position == 0) | (position == pl.len() - 1)) & (
+        pl.col("ops") < 0.95 * pl.col("ops").median()
+    )
+    is_slow = duration > 1.2 * duration.filter(~pl.col("is_cut_off")).median()
+    return (
+        _steps(host)
+        .with_columns(
+            is_cut_off=is_cut_off.over("device"),
+            period_ps=(pl.col("start_ps").shift(-1) - pl.col("start_ps")).over("device"),
+        )
+        .with_columns(
+            is_warmup=((is_slow | pl.col("is_cut_off")).cum_min() & ~pl.col("is_cut_off"))
+            .over("device")
+            .fill_null(False)
+        )
+    )
+
+
+def host_steps(host: Host) -> pl.DataFrame:
+    """After a filter, the steps that still have ops, flagged as they were before it."""
+    whole = _flagged_steps(host)
+    if host.kept is None:
+        return whole
+    flags = whole.select("device", "step", "is_warmup", "is_cut_off", "period_ps")
+    return (
+        _steps(host)
+        .filter(pl.col("ops") > 0)
+        .join(flags, on=["device", "step"], nulls_equal=True, maintain_order="left")
+    )
+
+
+def steps(hosts: Sequence[Host]) -> pl.DataFrame:
+    return per_host(hosts, STEPS, host_steps)
+
+
+def _step_times(host: Host) -> dict[str, float | None]:
+    found = host_steps(host).filter(~pl.col("device").str.contains("SparseCore").fill_null(False))
+    return found.select(
+        device_steps=pl.len(), step_time_ps=pl.col("duration_ps").filter(IS_STEADY).median()
+    ).row(0, named=True)
+
+
+@stored_fact
+def step_times(host: Host) -> dict[str, float | None]:
+    """The number of device steps, and the median duration of the steady ones."""
+    return _step_times(host)
+
+
+def visible_step_times(host: Host) -> dict[str, float | None]:
+    return step_times(host) if host.kept is None else _step_times(host)

@@ -1,0 +1,186 @@
+"""A profile on one screen."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from xprof_frames.analysis import idle, offloads, overlap, roofline, runs, steps, stragglers, trend
+from xprof_frames.metrics.op_metrics import op_metrics
+from xprof_frames.tables import checks
+from xprof_frames.tables.host import Host, by_run
+from xprof_frames.units import printable, shorten, text_table, time_text
+
+_WIDTH, _MOST_RUNS, _NOTABLE_SHARE = 100, 25, 0.02
+_PART_NAMES = {name: name.removesuffix("_ps").replace("_", " ") for name in steps.PARTS}
+_Finding = tuple[float, str]  # the share of time at stake, and the sentence
+
+
+class Text(str):
+    """Text that shows as itself in a notebook or at the prompt."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _total(frame: pl.DataFrame, column: str) -> float:
+    return float(frame[column].cast(pl.Float64).sum())
+
+
+def _main_cores(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.filter(~pl.col("device").str.contains("SparseCore").fill_null(False))
+
+
+def _trouble(hosts: Sequence[Host], unread: int) -> list[str]:
+    return checks.serious(replace(host, file=None) for host in hosts) + [
+        f"{_count(unread, 'file')} could not be read"
+    ] * bool(unread)
+
+
+def _completeness(hosts: Sequence[Host], unread: int) -> str:
+    trouble = _trouble(hosts, unread)
+    silent = _main_cores(idle.idle(hosts)).filter(~pl.col("is_traced")).height
+    note = f"; {_count(silent, 'device')} not traced" * bool(silent)
+    return (
+        f"INCOMPLETE: {trouble[0]}" + f", and {len(trouble) - 1} more" * (len(trouble) > 1)
+        if trouble
+        else "no data is reported lost"
+    ) + note
+
+
+def _step_time(found: pl.DataFrame) -> str:
+    steady = found.filter(steps.IS_STEADY)
+    if not steady.height:
+        return "none found"
+    median, p90 = (time_text(steady["duration_ps"].quantile(q, "linear") or 0) for q in (0.5, 0.9))
+    origin = {
+        "steps_line": "the Steps line",
+        "annotation": "host annotations",
+        "module": "the dominant module",
+    }[steady["source"][0]]
+    return f"median {median}, p90 {p90} over {steady['step'].n_unique()} steady of {found['step'].n_unique()}, from {origin}"
+
+
+def _findings(hosts: Sequence[Host], times: pl.DataFrame, ops: pl.DataFrame) -> Iterator[_Finding]:
+    if not (total := _total(times, "total_time_ps")):
+        return
+    gaps = _main_cores(idle.idle_gaps(hosts, int(total / times.height / 10_000)))
+    if gaps.height:
+        gap, share = gaps.row(0, named=True), _total(times, "idle_ps") / total
+        doing = f", host in {shorten(gap['host_activity'], 30)}" if gap["host_activity"] else ""
+        yield (
+            share,
+            f"Idle {share:.0%} of the time; longest gap {time_text(gap['duration_ps'])} on {gap['device']}{doing}",
+        )
+    if (collectives := overlap.collectives(hosts)).height:
+        share = _total(times, "exposed_collective_ps") / total
+        yield (
+            share,
+            f"Exposed collectives take {share:.0%}; most in {collectives['name'][0]} ({time_text(collectives['mean_time_ps'][0])} each)",
+        )
+        if (late := stragglers.stragglers(hosts)).height and (worst := late.row(0, named=True))["times_last"]:
+            place = f"{worst['host']} {worst['device']}" if len(hosts) > 1 else worst["device"]
+            yield (
+                worst["total_late_ps"] * times.height / total,
+                f"{place} comes last in {worst['last_share']:.0%} of {worst['basis']}, by {time_text(worst['mean_late_ps'])} on average",
+            )
+    share = _total(times, "exposed_copy_ps") / total
+    yield share, f"Exposed copies take {share:.0%}"
+    share = _total(offloads.offloads(hosts), "tensorcore_wait_ps") / total
+    yield share, f"TensorCores wait for SparseCores {share:.0%} of the time"
+    slow = roofline.roofline(hosts).filter(pl.col("peak_share") < 0.3, pl.col("bound").is_not_null())
+    if slow.height:
+        op = slow.row(0, named=True)
+        share = op["self_time_ps"] / total
+        yield (
+            share,
+            f"{shorten(op['name'], 30)} takes {share:.0%} and reaches {op['peak_share']:.0%} of the {op['bound']} peak",
+        )
+
+
+def _of_run(hosts: Sequence[Host], unread: int) -> Iterator[tuple[str, str]]:
+    run = runs.runs(hosts).row(0, named=True)
+    yield "Run", run["run"]
+    yield (
+        "Hardware",
+        f"{run['hardware']}: {_count(run['devices'], 'device')} on {_count(len(hosts), 'host')}, {_count(run['events'], 'event')}",
+    )
+    yield "Trace", _completeness(hosts, unread)
+    yield "Steps", _step_time(_main_cores(steps.steps(hosts)))
+    times, ops = (
+        _main_cores(overlap.overlap(hosts)),
+        op_metrics(hosts).filter(pl.col("core_type") != "SPARSE_CORE"),
+    )
+    if total := _total(times, "total_time_ps"):
+        yield (
+            "Time",
+            ", ".join(f"{name} {_total(times, part) / total:.1%}" for part, name in _PART_NAMES.items()),
+        )
+    if not ops.height:
+        yield "Top ops", "none: the profile has no device ops and no framework ops"
+        return
+    categories = op_metrics(hosts, "category").filter(pl.col("core_type") != "SPARSE_CORE").head(3)
+    yield (
+        "Categories",
+        ", ".join(
+            f"{shorten(name or 'unknown', 22)} {share or 0:.0%}"
+            for name, share in categories.select("category", "share").rows()
+        ),
+    )
+    top = ops.head(5).select("name", "category", "occurrences", "self_time_ps", "share")
+    for line in text_table(top, _WIDTH - 12).splitlines():
+        yield "Top host ops" if ops["core_type"][0] == "HOST" else "Top ops", line
+    for share, sentence in sorted(_findings(hosts, times, ops), reverse=True)[:4]:
+        if share >= _NOTABLE_SHARE:
+            yield "Findings", sentence
+
+
+def lines(hosts: Sequence[Host], unread: int = 0) -> pl.DataFrame:
+    """`section` and `text` of each line. Several runs get a line each."""
+    if len(by_run(hosts)) == 1:
+        rows = list(_of_run(hosts, unread))
+    else:
+        times = trend.trend(hosts, "step_time_ps").select("run", step_time_ps="value")
+        table = runs.runs(hosts).join(times, on="run", how="left", maintain_order="left")
+        shown = table.select(
+            "run", "hardware", pl.col("hosts").list.len(), "devices", "events", "step_time_ps"
+        ).tail(_MOST_RUNS)
+        rows = [("Runs", line) for line in text_table(shown, _WIDTH - 12).splitlines()]
+        rows.append(
+            ("Next", f"{_count(table.height, 'run')}; choose one with --run NAME or filter(run=NAME)")
+        )
+    return pl.DataFrame(rows, {"section": pl.String, "text": pl.String}, orient="row")
+
+
+def description(hosts: Sequence[Host], unread: int) -> str:
+    """What a Profile shows of itself. It computes no answer."""
+    table = runs.runs(hosts).select("run", "hardware", pl.col("hosts").list.len(), "devices", "events")
+    trouble = _trouble(hosts, unread)
+    shown = [
+        f"Profile of {_count(table.height, 'run')}",
+        text_table(table.head(10), _WIDTH),
+        *["…"] * (table.height > 10),
+    ]
+    shown += [f"Warning: {shorten(printable(text), _WIDTH)}" for text in trouble[:3]] + [
+        f"{len(trouble) - 3} more in .diagnostics"
+    ] * (len(trouble) > 3)
+    first = ".trend()  .filter(run=…)  " if table.height > 1 else ""
+    return "\n".join(
+        [
+            *shown,
+            f"Next: {first}.summary()  .op_metrics()  .steps()  .idle()  .peek('events')  .sql('select …')",
+        ]
+    )
+
+
+def as_text(frame: pl.DataFrame) -> Text:
+    shown = frame.with_columns(
+        pl.when(pl.col("section").is_first_distinct()).then("section").otherwise(pl.lit(""))
+    )
+    return Text(
+        "\n".join(f"{section:<13}{shorten(printable(text), 2 * _WIDTH)}" for section, text in shown.rows())
+    )

@@ -1,0 +1,1 @@
+"""Op metrics, as frames and as XProf's OpMetricsDb."""

@@ -1,0 +1,124 @@
+"""Totals per op definition: the small table that all op metrics start from, and that a store keeps."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+import polars as pl
+
+from xprof_frames.arrays import INT64_MAX, exact_sum, in_threads, saturate
+from xprof_frames.ops import base
+from xprof_frames.ops import table as ops_table
+from xprof_frames.tables.host import Host, labelled, remembered
+from xprof_frames.tables.schema import conform
+
+SUMS = pl.Schema(
+    {
+        **dict.fromkeys(["events", "occurrences", "time_ps", "self_time_ps", "min_time_ps"], pl.Int64),
+        **dict.fromkeys(["normalized_time_ps", "dma_stall_ps"], pl.Int64),
+        "vdd_energy_j": pl.Float64,
+    }
+)
+TOTALS = pl.Schema({**base.DEFINITIONS, **SUMS})
+
+
+def sum_or_null(column: str | pl.Expr, total: pl.Expr | None = None) -> pl.Expr:
+    """Null where nothing is known, while Polars sums nulls to 0."""
+    values = pl.col(column) if isinstance(column, str) else column
+    return pl.when(values.count() > 0).then(values.sum() if total is None else total)
+
+
+def _sum_batch(batch: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
+    longest = int(batch["duration_ps"].to_numpy().max())
+    is_plain = batch.width == len(base.EXECUTIONS) + len(keys) - 1 and longest * batch.height <= INT64_MAX
+    if is_plain:  # the usual case, and the hot one
+        duration = pl.col("duration_ps")
+        sums = batch.group_by(keys).agg(
+            pl.col("self_time_ps").sum(), events=pl.len(), time_ps=duration.sum(), min_time_ps=duration.min()
+        )
+        return sums.with_columns(occurrences="events", normalized_time_ps="time_ps")
+    return (
+        batch.with_columns(base.execution_column(batch, name) for name in base.OPTIONAL)
+        .group_by(keys)
+        .agg(
+            *map(exact_sum, ("occurrences", "self_time_ps", "normalized_time_ps")),
+            pl.col("min_time_ps").min(),
+            events=pl.len(),
+            time_ps=exact_sum("duration_ps"),
+            dma_stall_ps=sum_or_null("dma_stall_ps", exact_sum("dma_stall_ps")),
+            vdd_energy_j=sum_or_null("vdd_energy_j"),
+        )
+    )
+
+
+def host_totals(host: Host, side: str, by: Sequence[str] = ()) -> pl.DataFrame:
+    """One row per definition that ran, split further by columns that belong to single executions."""
+    if not by and host.kept is None:
+        return _device_totals(host) if side == "device" else _host_side_totals(host)
+    return _totals(host, side, by)
+
+
+def _totals(host: Host, side: str, by: Sequence[str] = ()) -> pl.DataFrame:
+    ops, keys = ops_table.ops_of(host, side), [f"by_{name}" for name in by]
+
+    def total(batch: pl.DataFrame) -> pl.DataFrame:
+        split = batch.with_columns(
+            ops_table.column(host, side, batch, name).alias(key) for name, key in zip(by, keys, strict=True)
+        )
+        sums = _sum_batch(split if by else batch, ["op", *keys]).sort("op", *keys)
+        return conform(sums, SUMS).hstack(sums.select("op", *keys))
+
+    if not ops.batches:
+        return pl.DataFrame(
+            schema={**TOTALS, "op": pl.UInt32, **{f"by_{name}": ops_table.OPS.schema[name] for name in by}}
+        )
+    sums = pl.concat(list(map(total, ops.batches)) if by else in_threads(total, ops.batches), rechunk=True)
+    is_aligned = np.array_equal(sums["op"].to_numpy(), np.arange(ops.definitions.height))
+    return (ops.definitions if is_aligned else ops.definitions[sums["op"]]).hstack(sums)
+
+
+_device_totals = remembered(lambda host: _totals(host, "device"))
+_host_side_totals = remembered(lambda host: _totals(host, "host"))
+
+
+def totals(hosts: Sequence[Host], side: str, columns: Sequence[str], by: Sequence[str] = ()) -> pl.DataFrame:
+    """These columns of the totals of many hosts, with `run` and `host`. A store gives them unopened."""
+    columns = list(dict.fromkeys(["core_type", *columns]))
+
+    def store_of(host: Host) -> object:
+        return host.stored.facts["store"] if host.stored and host.kept is None and not by else None
+
+    frames = []
+    for store, group in groupby(hosts, store_of):
+        members = list(group)
+        if store and (stored := members[0].stored):
+            frames.append(
+                stored.totals(members, columns).filter((pl.col("core_type") == "HOST") == (side == "host"))
+            )
+        else:
+            wanted = [*columns, *(f"by_{name}" for name in by)]
+            frames += [labelled(host_totals(host, side, by).select(wanted), host) for host in members]
+    if not frames:
+        schema = {name: TOTALS[name] for name in columns} | {
+            f"by_{name}": ops_table.OPS.schema[name] for name in by
+        }
+        return pl.DataFrame(schema={**schema, "run": pl.String, "host": pl.String})
+    return pl.concat(frames, how="vertical_relaxed")
+
+
+def total_cost(name: str) -> pl.Expr:
+    """A cost over all occurrences of a row of totals, as Int128 for bytes."""
+    count = pl.when(ops_table.COSTS_PER_EVENT).then("events").otherwise("occurrences")
+    unit = ops_table.DERIVED[name]
+    return ((unit.cast(pl.Int128) if name == "bytes_accessed" else unit) * count).alias(name)
+
+
+def combined_sums() -> list[pl.Expr]:
+    """How rows of totals add up, once they have their `total_cost` columns."""
+    return [
+        *map(exact_sum, ("occurrences", "time_ps", "self_time_ps", "normalized_time_ps")),
+        pl.col("min_time_ps").min(),
+        sum_or_null("dma_stall_ps", exact_sum("dma_stall_ps")).alias("dma_stall_ps"),
+        *(sum_or_null(name).alias(name) for name in ("vdd_energy_j", "flops", "model_flops")),
+        sum_or_null("bytes_accessed", saturate(pl.col("bytes_accessed").sum())).alias("bytes_accessed"),
+    ]
