@@ -1,0 +1,14 @@
+"""What every docstring example can use."""
+
+import polars as pl
+import pytest
+
+import xprof_frames as xf
+
+collect_ignore = ["setup.py", "xprof_frames/__main__.py"]
+
+
+@pytest.fixture(autouse=True)
+def _example_names(request, doctest_namespace):
+    if isinstance(request.node, pytest.DoctestItem):
+        doctest_namespace.update(xf=xf, pl=pl, folder=request.getfixturevalue("tmp_path"))

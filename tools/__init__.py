@@ -1,0 +1,1 @@
+"""Scripts that make the samples and the generated docs. Not part of the package."""

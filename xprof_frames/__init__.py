@@ -1,0 +1,65 @@
+"""XLA profiles (XSpace, `*.xplane.pb`) as dataframes.
+
+>>> p = xf.example()  # or xf.read("path/to/logdir")
+>>> p.op_metrics(by="category").columns[:4]
+['run', 'core_type', 'category', 'occurrences']
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from xprof_frames import intervals, plot
+    from xprof_frames.api import capture, diff, example, from_events, merge, read, scan
+    from xprof_frames.batch import BatchResult, convert, map_profiles
+    from xprof_frames.errors import FileError, UsageError, XprofFramesError, XprofFramesWarning
+    from xprof_frames.hlo.shape import Shape
+    from xprof_frames.limits import Limits
+    from xprof_frames.metrics.messages import from_op_metrics_db, to_op_metrics_db
+    from xprof_frames.profile import Profile
+    from xprof_frames.units import readable
+
+__all__ = [
+    "BatchResult",
+    "FileError",
+    "Limits",
+    "Profile",
+    "Shape",
+    "UsageError",
+    "XprofFramesError",
+    "XprofFramesWarning",
+    "capture",
+    "convert",
+    "diff",
+    "example",
+    "from_events",
+    "from_op_metrics_db",
+    "intervals",
+    "map_profiles",
+    "merge",
+    "plot",
+    "read",
+    "readable",
+    "scan",
+    "to_op_metrics_db",
+]
+
+# Imported on first use, so that `xprof-frames --help` need not wait for Polars.
+_HOMES = ("errors", "limits", "units", "hlo.shape", "metrics.messages", "profile", "api", "batch")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("intervals", "plot"):
+            return importlib.import_module(f"{__name__}.{name}")
+        for home in _HOMES if name in __all__ else ():
+            value = getattr(importlib.import_module(f"{__name__}.{home}"), name, None)
+            if getattr(value, "__module__", None) == f"{__name__}.{home}":
+                globals()[name] = value
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

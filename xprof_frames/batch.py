@@ -1,0 +1,145 @@
+"""Many profiles, a few in memory at a time."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from xprof_frames.errors import UsageError, require
+from xprof_frames.io import sources
+from xprof_frames.io.locations import Location, PathLike
+from xprof_frames.io.sources import Input, Source
+from xprof_frames.limits import Limits
+from xprof_frames.profile import Profile
+from xprof_frames.store import converting
+from xprof_frames.tables import checks, reading
+from xprof_frames.tables.host import labelled
+from xprof_frames.workers import run_all
+
+_ON_ERROR = ("skip", "salvage")
+
+
+class BatchResult(NamedTuple):
+    """What `map_profiles` gives: the `frame` of all results, and `failures` with `file` and `cause`.
+
+    >>> frame, failures = xf.map_profiles(xf.Profile.idle, [b"not a profile"])
+    >>> failures["file"].to_list()
+    ['<bytes>']
+    """
+
+    frame: pl.DataFrame
+    failures: pl.DataFrame
+
+
+def _apply(
+    function: Callable[[Profile], Any], limits: Limits, on_error: str, source: Input
+) -> tuple[pl.DataFrame, list[str]]:
+    host = reading.read_host(source, limits, on_error)
+    result = function(Profile([host]))
+    if isinstance(result, pl.LazyFrame):
+        result = result.collect()
+    elif isinstance(result, Mapping):
+        result = pl.DataFrame([result])
+    elif not isinstance(result, pl.DataFrame):
+        raise UsageError(f"the function must return a frame or a dict, not {type(result).__name__}")
+    frame = (
+        labelled(result, host) if result.width else pl.DataFrame(schema={"run": pl.String, "host": pl.String})
+    )
+    return frame.select("run", "host", pl.exclude("run", "host")), checks.serious([host])
+
+
+def map_profiles(
+    function: Callable[[Profile], pl.DataFrame | pl.LazyFrame | Mapping[str, Any]],
+    source: Source,
+    *,
+    run: str | None = None,
+    executor: Executor | None = None,
+    on_error: str = "skip",
+    filesystem: Any = None,
+    limits: Limits | None = None,
+) -> BatchResult:
+    """Apply a function to each file's Profile, and stack the results with `run` and `host`.
+
+    Each file is read alone, so its times count from its own start. A file that cannot be read, or
+    on which the function fails, costs only itself.
+
+    Args:
+        function: Takes a Profile, and returns a frame, or a dict for one row.
+        source: Anything that `read` takes. So are `run`, `filesystem` and `limits`.
+        executor: Where to run; by default on threads here. For Dask, `client.get_executor(pure=False)`.
+        on_error: `"skip"` a bad file, or `"salvage"` what decodes.
+
+    >>> files = xf.example("synthetic_tpu", "jax_cpu").write_xspace(folder / "logs")
+    >>> xf.map_profiles(lambda p: {"steps": p.steps()["step"].n_unique()}, files).frame.rows()
+    [('jax_cpu', 'host0', 12), ('synthetic_tpu', 'host0', 8)]
+    """
+    require("on_error", on_error, _ON_ERROR)
+    inputs = _with_host_names(sources.find(source, run=run, filesystem=filesystem))
+    outcomes = sorted(
+        run_all("reading", partial(_apply, function, limits or Limits(), on_error), inputs, executor),
+        key=lambda each: each[0],
+    )
+    frames = [result[0] for _, result, cause in outcomes if not cause]
+    failures = [
+        (inputs[at].run, inputs[at].stem, inputs[at].label, cause) for at, _, cause in outcomes if cause
+    ]
+    reading.warn_once([message for _, result, cause in outcomes if not cause for message in result[1]])
+    return BatchResult(
+        pl.concat(
+            [pl.DataFrame(schema={"run": pl.String, "host": pl.String}), *frames], how="diagonal_relaxed"
+        ),
+        pl.DataFrame(failures, dict.fromkeys(["run", "host", "file", "cause"], pl.String), orient="row"),
+    )
+
+
+def _with_host_names(inputs: list[Input]) -> list[Input]:
+    stems: dict[str, list[str]] = {}
+    for each in inputs:
+        stems.setdefault(each.run, []).append(each.stem or "host")
+    names = {run: iter(sources.distinct_names(wanted)) for run, wanted in stems.items()}
+    return [
+        replace(each, stem=next(names[each.run])) if len(stems[each.run]) > 1 else each for each in inputs
+    ]
+
+
+def convert(
+    source: Source,
+    store: PathLike,
+    *,
+    run: str | None = None,
+    tags: Mapping[str, object] | None = None,
+    executor: Executor | None = None,
+    on_error: str = "skip",
+    filesystem: Any = None,
+    store_filesystem: Any = None,
+    limits: Limits | None = None,
+) -> pl.DataFrame:
+    """Add profiles to a Parquet store, for `scan`. Unchanged inputs are skipped, changed ones replaced.
+
+    Returns a row per input, with its `status`, and the `cause` where it failed.
+
+    Args:
+        source: Anything that `read` takes. So are `run`, `filesystem` and `limits`.
+        store: A new or empty folder, or a store; here or in a bucket.
+        tags: Become the text columns `tag_<name>` of these runs.
+        executor: Where to run; by default on threads here. Workers must reach the inputs and the store.
+        on_error: `"skip"` a bad file, or `"salvage"` what decodes.
+        store_filesystem: A PyArrow or fsspec filesystem on which the store lies.
+
+    >>> files = xf.example().write_xspace(folder / "logs")
+    >>> [xf.convert(files, folder / "store", tags={"commit": "3f2a"})["status"].item() for _ in range(2)]
+    ['converted', 'unchanged']
+    """
+    require("on_error", on_error, _ON_ERROR)
+    return converting.convert(
+        sources.find(source, run=run, filesystem=filesystem),
+        Location.of(store, store_filesystem),
+        is_named=run is not None,
+        tags=tags or {},
+        executor=executor,
+        limits=limits or Limits(),
+        on_error=on_error,
+    )

@@ -1,0 +1,36 @@
+"""The command `xprof-frames`: a thin layer over the API."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from xprof_frames.cli.parser import parse
+from xprof_frames.errors import XprofFramesError
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse(sys.argv[1:] if arguments is None else arguments)
+    # Only now, so that --help answers at once.
+    from xprof_frames.cli import commands
+    from xprof_frames.cli.output import note
+
+    try:
+        with warnings.catch_warnings(action="default"):
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            is_good = commands.run(options)
+        sys.stdout.flush()
+    except XprofFramesError as error:
+        note(f"error: {error}")
+        return BAD_INPUT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        return 0
+    except (OSError, MemoryError) as error:
+        note(f"error: {error or 'out of memory'}")
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return 0 if is_good else FAILED

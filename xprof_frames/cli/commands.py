@@ -1,0 +1,285 @@
+"""What each subcommand does. A command returns False to make the exit status 1."""
+
+import contextlib
+import os
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+
+import polars as pl
+
+from xprof_frames import api, catalog
+from xprof_frames.analysis import calls, summary
+from xprof_frames.cli import answers, output
+from xprof_frames.cli.opening import limits, open_profile
+from xprof_frames.errors import FileError, UsageError, unknown
+from xprof_frames.io.locations import Location
+from xprof_frames.profile import Profile
+
+_EXPORT_SUFFIXES = {
+    "xspace": (".xplane.pb", ".xplane.pb.gz"),
+    "perfetto": (".pftrace", ".perfetto-trace"),
+    "json": (".json",),
+    "text": (".txt", ".pbtxt", ".txtpb", ".textproto"),
+}
+_FEW_FILES = 16  # for which starting processes costs more than it saves
+
+
+def _take_operand(options: Namespace, what: str, is_it: Callable[[str], object]) -> str:
+    """The operand that is not a source: the last one, unless only the first looks like it."""
+    operands: list[str] = options.operands
+    if len(operands) < 2 - options.example:
+        raise UsageError(f"give a SOURCE or --example, and {what}")
+    return operands.pop(0 if is_it(operands[0]) and not is_it(operands[-1]) else -1)
+
+
+def _answer(options: Namespace) -> None:
+    answer = answers.ANSWERS[options.command]
+    if options.command == "calls":
+        options.pattern = _take_operand(
+            options, "a PATTERN", lambda text: not os.path.exists(text) and "://" not in text
+        )
+    profile = open_profile(
+        options,
+        options.operands,
+        example="synthetic_tpu" + " synthetic_tpu_slower" * (options.command == "trend"),
+    )
+    frame, columns = answer.compute(profile, options), [*answers.keys(options), *answer.columns.split()]
+    if (
+        options.command == "trend" and output.format_of(options) == "table"
+    ):  # the metric's name gives the unit
+        frame, columns = (
+            frame.rename({"value": options.metric}),
+            [options.metric if name == "value" else name for name in columns],
+        )
+    output.show(frame, options, columns, rows=answer.rows, each=answer.top_of_each)
+    if not frame.height:
+        output.note(
+            answer.why_empty + (f". {calls.available(profile._hosts)}" if options.command == "calls" else "")
+        )
+
+
+def _summary(options: Namespace) -> None:
+    profile = open_profile(options, options.operands)
+    if output.format_of(options) == "table":
+        output.emit(f"{profile.summary()}\n".encode(), options.output)
+    else:
+        output.show(summary.lines(profile._hosts, profile._unread.height), options)
+
+
+def _query_text(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise FileError(name, f"is not UTF-8 text, at byte {error.start}") from None
+
+
+def _sql(options: Namespace) -> None:
+    query = options.file or _take_operand(
+        options, "a QUERY", lambda text: text == "-" or re.match(r"(?i)\s*(select|with|from)\s", text)
+    )
+    if query == "-":
+        query = _query_text(sys.stdin.buffer.read(), "standard input")
+    elif options.file:
+        query = _query_text(bytes(Location.of(query).read()), query)
+    frame = open_profile(options, options.operands).sql(query)
+    output.show(frame, options, rows=100)
+    if not frame.height:
+        output.note("the query gives no rows")
+
+
+def _tables(options: Namespace) -> None:
+    name = next((each for each in options.operands if each in catalog.EVERYTHING), None)
+    sources = [each for each in options.operands if each != name]
+    if len(sources) == 1 and sources[0].isidentifier() and not os.path.exists(sources[0]):
+        raise unknown("table", sources[0], catalog.EVERYTHING)
+    profile = open_profile(options, sources) if sources or options.example else None
+    if name is None:
+        rows = [
+            (table.name, f"{table.row}.")
+            for table in catalog.EVERYTHING.values()
+            if table.name in catalog.IN_SQL
+        ]
+        output.show(pl.DataFrame(rows, ["table", "one row per"], orient="row"), options, rows=None)
+        return
+    table = catalog.EVERYTHING[name]
+    schema = profile._table(name).collect_schema() if profile and table in catalog.TABLES else table.schema
+    described = [
+        (column, str(dtype.base_type()), table.columns[column].meaning if column in table.columns else None)
+        for column, dtype in schema.items()
+    ]
+    output.show(
+        pl.DataFrame(described, dict.fromkeys(["column", "type", "meaning"], pl.String), orient="row"),
+        options,
+        rows=None,
+    )
+
+
+def _growth(base: Profile, new: Profile, changes: pl.DataFrame) -> dict[str, float]:
+    main = changes.filter(pl.col("core_type") != "SPARSE_CORE")
+    growth = {
+        "op time": float(
+            main.group_by("core_type")
+            .agg(pl.col("impact_share").sum())["impact_share"]
+            .to_numpy()
+            .max(initial=-1)
+        )
+    }
+    before, after = (profile.trend("step_time_ps")["value"].item() for profile in (base, new))
+    return growth | (
+        {"step time": after / before - 1} if before and after and changes["per"][0] == "step" else {}
+    )
+
+
+def _diff(options: Namespace) -> bool:
+    sources = options.operands * 2 if options.base_run and len(options.operands) == 1 else options.operands
+    if len(sources) != 2 and not options.example:
+        raise UsageError("give BASE and NEW, or one source with --base-run and --run")
+    base = open_profile(options, sources[:1], options.base_run)
+    new = open_profile(options, sources[1:], example="synthetic_tpu_slower")
+    changes = api.diff(base, new, options.by, per=options.per, depth=options.depth)
+    scope = ["scope"] * (options.by == "op")
+    output.show(
+        changes,
+        options,
+        [
+            "name",
+            *scope,
+            "base_time_ps",
+            "new_time_ps",
+            "change_ps",
+            "relative_change",
+            "is_significant",
+            "status",
+            "matched_by",
+        ],
+    )
+    growth = _growth(base, new, changes)
+    is_good = options.fail_above is None or max(growth.values()) <= options.fail_above
+    verdict = "" if is_good else f"; above the limit of {options.fail_above * 100:g}%"
+    output.note(
+        f"per {changes['per'][0]}: "
+        + ", ".join(f"{name} {value:+.1%}" for name, value in growth.items())
+        + verdict
+    )
+    return is_good
+
+
+def _export(options: Namespace) -> None:
+    path = options.output
+    by_suffix = (name for name, suffixes in _EXPORT_SUFFIXES.items() if path.lower().endswith(suffixes))
+    kind = options.format or (next(by_suffix, "binary") if path else "text")
+    if kind in ("xspace", "perfetto", "hlo") and not path:
+        raise UsageError(f"--format {kind} needs --output")
+    profile = open_profile(options, options.operands)
+    profile = (
+        profile.anonymize(dict(options.replace_path))
+        if options.anonymize or options.replace_path
+        else profile
+    )
+    profile = api.merge(profile) if options.merge else profile
+    profile = profile.aggregate() if options.aggregate else profile
+    if kind == "xspace":
+        files = profile.write_xspace(path, compress=options.gzip or None, overwrite=options.overwrite)
+    elif kind in ("perfetto", "hlo"):
+        files = (
+            profile.write_hlo(path)
+            if kind == "hlo"
+            else [profile.write_perfetto(path, overwrite=options.overwrite)]
+        )
+    else:
+        from google.protobuf import json_format, text_format
+
+        db = profile.op_metrics_db(
+            options.side, complete=options.complete, estimate_costs=not options.no_estimates
+        )
+        text = (
+            text_format.MessageToString(db, as_utf8=False)
+            if kind == "text"
+            else json_format.MessageToJson(db) + "\n"
+            if kind == "json"
+            else None
+        )
+        output.emit(db.SerializeToString() if text is None else text.encode(), path, is_binary=text is None)
+        if len(db.metrics_db) < 2:
+            output.note(
+                "XProf counts no ops on this side"
+                + "; --complete adds those that it leaves out" * (not options.complete)
+            )
+        return
+    output.note(f"wrote {', '.join(files)}" if files else "the profile has no HLO protos")
+
+
+def _report(options: Namespace) -> None:
+    from xprof_frames.plot.report import report
+
+    profile = open_profile(options, options.operands)
+    baseline = (
+        open_profile(Namespace(**{**vars(options), "example": False, "run": None}), [options.baseline])
+        if options.baseline
+        else None
+    )
+    output.emit(report(profile, baseline).encode(), options.output)
+    output.note(f"wrote {options.output}")
+
+
+def _convert(options: Namespace) -> bool:
+    import multiprocessing
+    from concurrent.futures import Executor, ProcessPoolExecutor
+
+    from xprof_frames import batch, workers
+    from xprof_frames.io.sources import find
+
+    if len(options.operands) < 2:
+        raise UsageError("give a SOURCE and a STORE")
+    *sources, store = options.operands
+    pool: contextlib.AbstractContextManager[Executor | None] = contextlib.nullcontext()
+    if options.scheduler:
+        pool = workers.dask_executor(options.scheduler)
+    elif options.workers or len(find(sources)) > _FEW_FILES:
+        pool = ProcessPoolExecutor(
+            options.workers or pl.thread_pool_size(),
+            multiprocessing.get_context("spawn"),
+            workers.end_with_parent,
+        )
+    with pool as executor:
+        result = batch.convert(
+            sources,
+            store,
+            run=options.as_run,
+            tags=dict(options.tag),
+            executor=executor,
+            on_error=options.on_error,
+            limits=limits(options),
+        )
+    # In a table, what needs attention comes first.
+    shown = (
+        result.sort(pl.col("cause").is_null(), pl.col("copy_of").is_null(), maintain_order=True)
+        if output.format_of(options) == "table"
+        else result
+    )
+    output.show(shown, options, ["run", "host", "status", "copy_of"])
+    for file, cause in result.drop_nulls("cause").select("file", "cause").rows():
+        output.note(f"error: {file}: {cause}")
+    output.note(
+        ", ".join(
+            f"{count:,} {status}" for status, count in result["status"].value_counts().sort("status").rows()
+        )
+    )
+    return not result["cause"].count()
+
+
+_COMMANDS: dict[str, Callable[[Namespace], bool | None]] = {
+    "summary": _summary,
+    "sql": _sql,
+    "tables": _tables,
+    "diff": _diff,
+    "export": _export,
+    "report": _report,
+    "convert": _convert,
+}
+
+
+def run(options: Namespace) -> bool:
+    return _COMMANDS.get(options.command, _answer)(options) is not False

@@ -1,0 +1,48 @@
+"""From operands and input flags to a Profile."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import fields
+
+from xprof_frames import api
+from xprof_frames.errors import UsageError, require
+from xprof_frames.io.locations import Location
+from xprof_frames.io.sources import STORE_MARKER
+from xprof_frames.limits import Limits
+from xprof_frames.profile import Profile
+from xprof_frames.tables.export import check_not_input
+
+
+def limits(options: Namespace) -> Limits:
+    for name, value in options.limit:
+        require("limit", name, [field.name for field in fields(Limits)])
+        if not value.isdecimal():
+            raise UsageError(f"--limit {name} takes a whole number, not {value!r}")
+    return Limits(**{name: int(value) for name, value in options.limit})
+
+
+def _is_store(source: str) -> bool:
+    location = Location.of(source)
+    return location.kind() == "folder" and (location / STORE_MARKER).kind() is not None
+
+
+def open_profile(
+    options: Namespace, sources: Sequence[str], run: str | None = None, example: str = "synthetic_tpu"
+) -> Profile:
+    if options.example == bool(sources):
+        raise UsageError("give a SOURCE or --example" + ", not both" * options.example)
+    if options.example:
+        profile = api.example(*example.split())
+    elif len(sources) == 1 and _is_store(sources[0]):
+        profile = api.scan(sources[0], limits=limits(options))
+    else:
+        profile = api.read(sources, run=options.as_run, on_error=options.on_error, limits=limits(options))
+    if options.output:
+        check_not_input(Location.of(options.output), profile._hosts, getattr(options, "overwrite", False))
+    if run := run or options.run:
+        profile = profile.filter(run=run)
+    if options.hlo:
+        profile = profile.with_hlo(options.hlo)
+    if options.where and not (profile := profile.filter(options.where)).runs["events"].sum():
+        raise UsageError(f"no event passes --where {options.where}")
+    return profile

@@ -1,0 +1,111 @@
+"""Frames on the terminal, and as CSV, JSON or Parquet."""
+
+import io
+import json
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+import polars as pl
+
+from xprof_frames.errors import UsageError, require
+from xprof_frames.io.locations import Location
+from xprof_frames.units import printable, text_table
+
+_TABLE_ROWS = 20
+_SUFFIXES = {".csv": "csv", ".json": "json", ".parquet": "parquet"}
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+
+
+def note(message: str) -> None:
+    print(f"xprof-frames: {printable(message)}", file=sys.stderr)
+
+
+def emit(data: bytes, path: str | None, *, is_binary: bool = False) -> None:
+    if path and path != "-":
+        Location.of(path).write(data)
+    elif is_binary and sys.stdout.isatty():
+        raise UsageError("this format is binary; give a file with --output")
+    elif is_binary:
+        sys.stdout.buffer.write(data)
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        sys.stdout.write(data.decode().encode(encoding, "backslashreplace").decode(encoding))
+
+
+def format_of(options: Namespace) -> str:
+    by_suffix = (
+        name for suffix, name in _SUFFIXES.items() if (options.output or "").lower().endswith(suffix)
+    )
+    return str(options.format or next(by_suffix, "table"))
+
+
+def _csv(frame: pl.DataFrame) -> bytes:
+    def inert(texts: pl.Series) -> pl.Series:
+        """A spreadsheet runs a cell that starts like a formula, and a terminal obeys escape codes."""
+        return texts.str.replace(r"^(\s*[=+\-@]|[\t\r])", "'${1}").str.replace_all(_CONTROL, "\ufffd")
+
+    columns = []
+    for column in frame:
+        if column.dtype.is_nested():
+            column = pl.Series(
+                column.name,
+                [None if value is None else json.dumps(value, default=str) for value in column.to_list()],
+                pl.String,
+            )
+        columns.append(inert(column) if column.dtype == pl.String else column)
+    header = inert(pl.Series(frame.columns, dtype=pl.String))
+    return pl.DataFrame(columns).rename(dict(zip(frame.columns, header, strict=True))).write_csv().encode()
+
+
+def _chosen_columns(frame: pl.DataFrame, options: Namespace, usual: Sequence[str]) -> list[str]:
+    if options.columns not in (None, "all"):
+        for name in options.columns.split(","):
+            require("column", name, frame.columns)
+        return list(dict.fromkeys(options.columns.split(",")))
+    if options.columns or not usual or format_of(options) != "table":
+        return frame.columns
+    # Keys that never change, and columns with nothing in them, only take room.
+    keys = [
+        name
+        for name in frame.columns
+        if (name in ("run", "host", "core_type") or name.startswith("tag_")) and frame[name].n_unique() > 1
+    ]
+    return list(
+        dict.fromkeys([*keys, *(name for name in usual if name in frame.columns and frame[name].count())])
+    )
+
+
+def show(
+    frame: pl.DataFrame,
+    options: Namespace,
+    usual: Sequence[str] = (),
+    *,
+    rows: int | None = _TABLE_ROWS,
+    each: Sequence[str] = (),
+) -> None:
+    """`usual` are the columns of a table; files get them all. A table has the first `rows` of `each` group."""
+    kind = format_of(options)
+    most = options.top if options.top is not None else rows if kind == "table" else None
+    groups = [name for name in each if name in frame.columns]
+    head = (
+        frame
+        if not most
+        else frame.filter(pl.int_range(pl.len()).over(groups) < most)
+        if groups
+        else frame.head(most)
+    )
+    head = head.select(_chosen_columns(head, options, usual))
+    if kind == "parquet":
+        head.write_parquet(buffer := io.BytesIO())
+        emit(buffer.getvalue(), options.output, is_binary=True)
+    elif kind != "table":
+        plain = head.with_columns(pl.col(pl.Binary).bin.encode("hex"))
+        emit(_csv(plain) if kind == "csv" else plain.write_json().encode() + b"\n", options.output)
+    elif head.height:
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() and not options.output else 200
+        more = f"\n… {frame.height - head.height:,} more rows; --top 0 shows all" * (
+            head.height < frame.height
+        )
+        emit(f"{text_table(head, width)}{more}\n".encode(), options.output)

@@ -1,0 +1,281 @@
+"""The command's arguments. Imports nothing heavy."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from xprof_frames import __version__
+
+EXPORTS = ["binary", "text", "json", "xspace", "perfetto", "hlo"]
+_PICOSECONDS = {"ps": 1, "ns": 10**3, "us": 10**6, "µs": 10**6, "ms": 10**9, "s": 10**12}
+
+
+def _percentage(text: str) -> float:
+    if not re.fullmatch(r"\d+(\.\d+)?%?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage, such as 5%")
+    return float(text.removesuffix("%")) / 100
+
+
+def _duration(text: str) -> int:
+    if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?) ?([pnuµm]?s)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a duration, such as 50us or 2ms")
+    return round(float(parts[1]) * _PICOSECONDS[parts[2]])
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
+
+
+def _input_options(command: argparse.ArgumentParser, *, selects: bool = True) -> None:
+    group = command.add_argument_group("input")
+    if selects:
+        group.add_argument(
+            "--example", action="store_true", help="use a bundled, synthetic TPU profile in place of a path"
+        )
+        group.add_argument("--run", metavar="NAME", help="only this run")
+        group.add_argument(
+            "--where", metavar="SQL", help="only events that pass, such as \"device = 'TPU:0' and step > 1\""
+        )
+        group.add_argument("--hlo", metavar="PATH", help="add HLO protos from a file or an XLA dump folder")
+    group.add_argument(
+        "--as-run", metavar="NAME", help="take all files for one run of this name, whatever their folders"
+    )
+    choices = ["raise", "skip", "salvage"] if selects else ["skip", "salvage"]
+    group.add_argument(
+        "--on-error",
+        choices=choices,
+        default=choices[0],
+        help="what to do with a bad file (default: %(default)s)",
+    )
+    group.add_argument(
+        "--limit",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="raise a limit, such as stat_columns=50000",
+    )
+
+
+def _output_options(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("output")
+    group.add_argument(
+        "--format",
+        choices=["table", "csv", "json", "parquet"],
+        help="default: by the suffix of --output, else a table with units",
+    )
+    group.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
+    group.add_argument(
+        "-n",
+        "--top",
+        type=_count,
+        metavar="N",
+        help="only the first N rows; 0 for all (default: 20 in a table, else all)",
+    )
+    group.add_argument("--columns", metavar="A,B", help="the columns to show, or 'all'")
+
+
+def build() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="xprof-frames",
+        description="Answers from XLA profiles. SOURCE is a file, run folder, logdir, glob, URL or store.",
+        epilog="Try: xprof-frames summary --example",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(
+        name: str,
+        purpose: str,
+        operands: str = "SOURCE ...",
+        *,
+        reads: bool = True,
+        prints: bool = True,
+        **flags: dict[str, Any],
+    ) -> None:
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            description=purpose,
+            usage=f"xprof-frames {name} {operands} [options]",
+            allow_abbrev=False,
+        )
+        command.add_argument("operands", nargs="*", help=argparse.SUPPRESS)
+        command.set_defaults(parser=command)
+        for flag, settings in flags.items():
+            command.add_argument(*["-o"] * (flag == "output"), f"--{flag.replace('_', '-')}", **settings)
+        if reads:
+            _input_options(command, selects=name != "convert")
+        if prints:
+            _output_options(command)
+
+    def switch(purpose: str) -> dict[str, Any]:
+        return {"action": "store_true", "help": purpose}
+
+    by = {
+        "default": "op",
+        "metavar": "A,B",
+        "help": "op (default), category, module, scope, framework_op, source_line, device, host, or any columns of ops",
+    }
+    depth = {"type": _count, "metavar": "N", "help": "with --by scope, how many of its parts to keep"}
+    side = {"choices": ["device", "host"], "help": "default: device ops, or host ops where there are none"}
+    add("summary", "hardware, step time, where the time goes and findings, on one screen")
+    add("ops", "time, FLOPs and bytes by op or any group", by=by, side=side, depth=depth)
+    add("idle", "busy and idle time per device")
+    add(
+        "idle-gaps",
+        "gaps between ops, and what the host was doing",
+        min_duration={"type": _duration, "default": 0, "metavar": "TIME", "help": "such as 50us"},
+    )
+    add("offloads", "SparseCore executions and their launches")
+    add("steps", "each step, split into compute, exposed collective, exposed copy and idle")
+    add(
+        "calls",
+        "device time per call of the ops, modules and scopes that match a regular expression",
+        "SOURCE ... PATTERN",
+        kind={"choices": ["op", "module", "scope"], "help": "only this kind"},
+        each=switch("list the single calls"),
+    )
+    add("overlap", "compute, collective and copy time, hidden and exposed")
+    add("collectives", "size, exposed time and bandwidth of each collective")
+    add(
+        "stragglers",
+        "which device or host comes last",
+        by={"choices": ["device", "host"], "default": "device", "help": "default: device"},
+        on={
+            "choices": ["collectives", "steps"],
+            "help": "default: collectives, or steps where there are none",
+        },
+    )
+    add("kernels", "GPU kernels and their launch parameters")
+    peak = {"type": float, "metavar": "RATE", "help": "of one device (default: from the trace)"}
+    add(
+        "roofline",
+        "how close ops come to the device's peaks",
+        by=by,
+        peak_flops_per_s=peak,
+        peak_bytes_per_s=peak,
+    )
+    add("memory", "each allocator's peak", each=switch("list every allocation"))
+    add(
+        "hlo",
+        "list HLO instructions",
+        **{
+            name: {"metavar": "REGEX", "help": f"only where the {name} matches"}
+            for name in ("name", "opcode", "module")
+        },
+        ran=switch("only those that ran"),
+    )
+    add(
+        "diff",
+        "what got slower between two runs",
+        "BASE NEW",
+        by={"choices": ["op", "category", "scope", "module"], "default": "op", "help": "default: op"},
+        per={"choices": ["step", "call"], "help": "default: step, if both have steps"},
+        depth=depth,
+        base_run={
+            "metavar": "NAME",
+            "help": "the run to take from BASE; with it, NEW may be left out and --run names the new run",
+        },
+        fail_above={
+            "type": _percentage,
+            "metavar": "5%",
+            "help": "exit with 1 if op time or step time grew by more",
+        },
+    )
+    add(
+        "trend",
+        "one metric over many runs",
+        metric={
+            "default": "self_time_ps",
+            "help": "step_time_ps, or a number of op_metrics (default: self_time_ps)",
+        },
+        by={"metavar": "COLUMN", "help": "op, or a column of ops (default: the whole run)"},
+        per={"choices": ["step", "run"], "help": "default: step, if every run has steps"},
+    )
+    add(
+        "sql",
+        "run a query over the tables and answers",
+        "SOURCE ... QUERY",
+        file={"metavar": "FILE", "help": "read the query from a file, or - for standard input"},
+    )
+    add(
+        "tables",
+        "list the tables, or the columns of one; with a source, its stat columns too",
+        "[SOURCE ...] [TABLE]",
+    )
+    add(
+        "export",
+        "write an OpMetricsDb, XSpace files, a Perfetto trace or the HLO protos",
+        prints=False,
+        format={
+            "choices": EXPORTS,
+            "help": "the first three are OpMetricsDb (default: by the suffix of --output, else text)",
+        },
+        output={"metavar": "PATH", "help": "the file, or the folder for xspace and hlo"},
+        side={
+            "choices": ["device", "host"],
+            "default": "device",
+            "help": "of the OpMetricsDb (default: device)",
+        },
+        complete=switch("add the ops that XProf leaves out of the OpMetricsDb"),
+        no_estimates=switch("leave out costs that are derived from HLO"),
+        merge=switch("make one host of all"),
+        aggregate=switch("one event per TPU op and step"),
+        anonymize=switch("replace host names"),
+        replace_path={
+            "type": _pair,
+            "action": "append",
+            "default": [],
+            "metavar": "OLD=NEW",
+            "help": "replace a prefix of source paths; implies --anonymize",
+        },
+        gzip=switch("compress XSpace files"),
+        overwrite=switch("allow replacing an input"),
+    )
+    add(
+        "report",
+        "write one self-contained HTML page",
+        prints=False,
+        output={"metavar": "FILE", "default": "report.html", "help": "default: report.html"},
+        baseline={"metavar": "SOURCE", "help": "also show the diff against this run"},
+    )
+    add(
+        "convert",
+        "add profiles to a Parquet store",
+        "SOURCE ... STORE",
+        tag={
+            "type": _pair,
+            "action": "append",
+            "default": [],
+            "metavar": "NAME=VALUE",
+            "help": "tag these runs, such as commit=3f2a",
+        },
+        workers={
+            "type": _count,
+            "metavar": "N",
+            "help": "local processes (default: threads for a few files, else one per core)",
+        },
+        scheduler={"metavar": "ADDRESS", "help": "run on this Dask cluster"},
+    )
+    return parser
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = build()
+    options, rest = parser.parse_known_args(arguments)
+    # argparse stops taking operands at the first flag.
+    if flags := [each for each in rest if each.startswith("-") and each != "-" and " " not in each]:
+        options.parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    options.operands += rest
+    return options

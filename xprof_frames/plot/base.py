@@ -1,0 +1,90 @@
+"""What the charts share: units, labels, and the chart of an empty answer."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from xprof_frames import units
+from xprof_frames.errors import UsageError, import_optional, listing
+from xprof_frames.io.sources import distinct_names
+
+if TYPE_CHECKING:
+    from altair import TopLevelMixin as Chart
+else:
+    Chart = Any
+
+__all__ = ["Chart"]
+
+WIDTH = 620
+BLUE, ORANGE, GREEN, RED, GREY = "#4c78a8", "#f58518", "#54a24b", "#d6453d", "#c9ccd1"
+
+
+def altair() -> Any:
+    return import_optional("altair", '".[plot]"')
+
+
+def need(frame: pl.DataFrame, answer: str, *columns: str, one_run: bool = True) -> None:
+    altair()
+    if not isinstance(frame, pl.DataFrame) or not set(columns) <= set(frame.columns):
+        raise UsageError(f"this chart takes the result of {answer}, with the columns {listing(columns)}")
+    if one_run and "run" in frame.columns and frame["run"].n_unique() > 1:
+        raise UsageError(
+            f"this chart shows one run; filter to one of: {listing(frame['run'].unique().sort())}"
+        )
+
+
+def chart(frame: pl.DataFrame, title: str | None = None, **properties: Any) -> Any:
+    """Names from a profile only ever stand in the data, never in a field name or an expression."""
+    alt = altair()
+    rows = [
+        {name: units.printable(value) if isinstance(value, str) else value for name, value in row.items()}
+        for row in frame.to_dicts()
+    ]
+    return alt.Chart({"values": rows}).properties(
+        **{"width": WIDTH, **properties}, **({"title": title} if title else {})
+    )
+
+
+def empty(title: str, why: str) -> Chart:
+    labelled: Chart = (
+        chart(pl.DataFrame({"text": [why]}), title, height=60)
+        .mark_text(color="grey", fontSize=13)
+        .encode(text="text:N")
+    )
+    return labelled
+
+
+def scaled(values: pl.Series, scale: units.Scale = units.TIME) -> tuple[float, str]:
+    """The size and name of the unit that suits the largest value."""
+    return units.best_unit(float(values.cast(pl.Float64).abs().fill_null(0).to_numpy().max(initial=0)), scale)
+
+
+def labels(names: Sequence[object], width: int = 44) -> pl.Series:
+    """Short, and still distinct: two ops with one label would share a bar."""
+    return pl.Series(
+        distinct_names(
+            units.shorten(units.printable("(none)" if name is None else str(name)), width) for name in names
+        ),
+        dtype=pl.String,
+    )
+
+
+def texts(frame: pl.DataFrame, column: str) -> pl.Series:
+    return pl.Series([units.cell_text(column, value) for value in frame[column]], dtype=pl.String)
+
+
+def device_label(frame: pl.DataFrame) -> pl.Expr:
+    device = pl.col("device").fill_null("host")
+    return pl.col("host") + " " + device if frame["host"].n_unique() > 1 else device
+
+
+def group_names(frame: pl.DataFrame, first_number: str) -> pl.Expr:
+    """The op's name, or else the values of the columns that the answer was grouped by."""
+    keys = [
+        name
+        for name in frame.columns[: frame.columns.index(first_number)]
+        if name not in ("run", "core_type")
+    ]
+    keys = ["name"] if {"name", "category"} <= set(keys) else keys or ["core_type"]
+    return pl.concat_str([pl.col(name).cast(pl.String).fill_null("(none)") for name in keys], separator=" ")

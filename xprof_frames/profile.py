@@ -1,0 +1,531 @@
+"""The Profile: one line per method, over the layers below."""
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, overload
+
+import polars as pl
+import pyarrow as pa
+
+from xprof_frames import catalog, selection
+from xprof_frames.analysis import (
+    calls,
+    idle,
+    kernels,
+    memory,
+    offloads,
+    overlap,
+    roofline,
+    runs,
+    steps,
+    stragglers,
+    summary,
+    timeline,
+    trend,
+)
+from xprof_frames.arrays import INT64_MAX
+from xprof_frames.errors import UsageError, listing, require, warn
+from xprof_frames.hlo import anonymize, dumps
+from xprof_frames.io.locations import PathLike
+from xprof_frames.metrics import database, op_metrics
+from xprof_frames.ops import programs
+from xprof_frames.ops import table as ops_table
+from xprof_frames.proto.op_metrics_pb2 import OpMetricsDb
+from xprof_frames.tables import aggregation, checks, edits, events, export, lazy, merging, structure
+from xprof_frames.tables.host import Host, by_run
+
+By = str | Sequence[str]
+
+
+class Profile:
+    """One or more runs, each of one or more hosts. Immutable, and safe to share between threads.
+
+    Get one from `read`, `scan`, `example`, `capture` or `from_events`. Tables are LazyFrames, and
+    answers are DataFrames. Every one has `run`, and runs are never summed together.
+
+    >>> p = xf.example()
+    >>> p.op_metrics(by="category")["category"][0]
+    'convolution fusion'
+    """
+
+    __slots__ = ("_hosts", "_unread")
+
+    def __init__(self, _hosts: Iterable[Host], _unread: pl.DataFrame | None = None, /) -> None:
+        self._hosts = tuple(_hosts)
+        self._unread = checks.DIAGNOSTICS.empty() if _unread is None else _unread
+
+    # Tables
+
+    @property
+    def events(self) -> pl.LazyFrame:
+        """Every XEvent, with a column per stat. Its lines overlap, so sum `ops` and not this.
+
+        >>> xf.example().events.filter(line="Steps").select(pl.len()).collect().item()
+        32
+        """
+        return events.table(self._hosts)
+
+    @property
+    def ops(self) -> pl.LazyFrame:
+        """Every execution of an op, with the same columns on TPU, GPU, CPU and host.
+
+        >>> xf.example().ops.filter(category="all-reduce").select(pl.len()).collect().item()
+        32
+        """
+        return ops_table.table(self._hosts)
+
+    @property
+    def stats(self) -> pl.LazyFrame:
+        """Every stat of every plane, metadata entry and event, as stored.
+
+        >>> xf.example().stats.filter(name="device_type_string").collect()["value"][0]
+        'synthetic TPU'
+        """
+        return structure.stats_table(self._hosts)
+
+    @property
+    def planes(self) -> pl.LazyFrame:
+        """Every plane, with a column per plane stat.
+
+        >>> xf.example().planes.filter(core_type="TENSOR_CORE").collect()["device"].to_list()
+        ['TPU:0', 'TPU:1', 'TPU:2', 'TPU:3']
+        """
+        return structure.planes_table(self._hosts)
+
+    @property
+    def lines(self) -> pl.LazyFrame:
+        """Every line.
+
+        >>> xf.example().lines.filter(device="TPU:0").collect()["line"].to_list()
+        ['Steps', 'XLA Modules', 'XLA Ops', 'Async XLA Ops']
+        """
+        return structure.lines_table(self._hosts)
+
+    @property
+    def hlo(self) -> pl.LazyFrame:
+        """Every HLO instruction, with shapes, source lines and estimated costs.
+
+        >>> xf.example().hlo.filter(opcode="all-reduce").collect()["group_size"].item()
+        4
+        """
+        return programs.hlo_table(self._hosts)
+
+    @property
+    def flows(self) -> pl.LazyFrame:
+        """Pairs of linked events: launch and kernel, producer and consumer.
+
+        >>> xf.example().flows.collect()["from_name"][0]
+        'DoEnqueueProgram'
+        """
+        return structure.flows_table(self._hosts)
+
+    @property
+    def diagnostics(self) -> pl.LazyFrame:
+        """Problems in the files. Collecting this parses all HLO, to check it.
+
+        >>> xf.example().diagnostics.collect().height
+        0
+        """
+        return programs.diagnostics_table(self._hosts, self._unread)
+
+    @property
+    def runs(self) -> pl.DataFrame:
+        """The runs, with their hosts, files and hardware.
+
+        >>> xf.example().runs.select("run", "devices").rows()
+        [('synthetic_tpu', 4)]
+        """
+        return self._answer(runs.runs(self._hosts))
+
+    def peek(self, table: str = "ops", rows: int = 10) -> pl.DataFrame:
+        """The first rows of any table or answer, without the columns that are empty in them.
+
+        >>> xf.example().peek("events", 3).height
+        3
+        """
+        head = self._table(table).head(rows).collect()
+        return head.select(column.name for column in head if column.count() or not head.height)
+
+    def to_arrow(self, table: str = "events") -> pa.Table:
+        """Any table or answer as Arrow, with text as dictionaries.
+
+        >>> xf.example().to_arrow("idle").num_rows
+        8
+        """
+        return export.to_arrow(self._table(table).collect())
+
+    @overload
+    def sql(self, query: str, /, *, lazy: Literal[False] = False, **frames: Any) -> pl.DataFrame: ...
+    @overload
+    def sql(self, query: str, /, *, lazy: Literal[True], **frames: Any) -> pl.LazyFrame: ...
+    def sql(self, query: str, /, *, lazy: bool = False, **frames: Any) -> pl.DataFrame | pl.LazyFrame:
+        """Polars SQL over the tables and answers, and over your own frames, passed by name.
+
+        >>> teams = pl.DataFrame({"category": ["all-reduce"], "team": ["network"]})
+        >>> xf.example().sql("select distinct team from ops join teams using (category)", teams=teams).item()
+        'network'
+        """
+        return catalog.sql(query, self._table, frames, lazy)
+
+    # Answers
+
+    def summary(self) -> str:
+        """Hardware, completeness, step time, where the time goes, top ops and findings, on one screen.
+
+        >>> print(xf.example().summary())
+        Run          synthetic_tpu
+        Hardware     synthetic TPU: 4 devices on 1 host, ...
+        """
+        return summary.as_text(summary.lines(self._hosts, self._unread.height))
+
+    def op_metrics(self, by: By = "op", *, side: str | None = None, depth: int | None = None) -> pl.DataFrame:
+        """Counts, times, shares, FLOPs and bytes, most self time first.
+
+        Args:
+            by: `"op"`, `"source_line"`, or any columns of `ops`, such as `category`, `module`,
+                `scope`, `framework_op`, `device`, `host` or `step`.
+            side: `"device"` or `"host"`. By default device ops, or host ops in a run that has none.
+            depth: With `by="scope"`, how many parts of the scope to keep.
+
+        >>> xf.example().op_metrics("scope", depth=2)["scope"][0]
+        'jit(train_step)/model'
+        """
+        return self._answer(op_metrics.op_metrics(self._hosts, by, side, depth))
+
+    def op_metrics_db(
+        self, side: str = "device", *, complete: bool = False, estimate_costs: bool = True
+    ) -> OpMetricsDb:
+        """One run's OpMetricsDb, which can stand in for XProf's.
+
+        Args:
+            side: `"device"` or `"host"`.
+            complete: Add the ops that XProf leaves out, such as XLA:CPU ops and unnamed kernels.
+            estimate_costs: Include FLOPs and bytes that are derived from HLO.
+
+        >>> db = xf.example().op_metrics_db()
+        >>> db.total_time_ps > db.total_op_time_ps > 0
+        True
+        """
+        require("side", side, ops_table.SIDES)
+        return database.op_metrics_db(
+            self._one_run("an OpMetricsDb"), side, complete=complete, estimate_costs=estimate_costs
+        )
+
+    def idle(self) -> pl.DataFrame:
+        """Busy and idle time per device, with XProf's figures beside them.
+
+        >>> xf.example().idle().filter(device="TPU:0")["idle_share"].item() < 0.1
+        True
+        """
+        return self._answer(idle.idle(self._hosts))
+
+    def idle_gaps(self, *, min_duration_ps: int = 0) -> pl.DataFrame:
+        """Each gap on a device, longest first, with the ops around it and what the host was doing.
+
+        >>> xf.example().idle_gaps()["host_activity"][0]
+        'Iterator::Prefetch'
+        """
+        return self._answer(idle.idle_gaps(self._hosts, min_duration_ps))
+
+    def offloads(self) -> pl.DataFrame:
+        """Each SparseCore execution, with its launch, its delay and how long the TensorCore waited.
+
+        >>> xf.example().offloads().select("launch_delay_ps", "status").row(0)
+        (4000000, 'matched')
+        """
+        return self._answer(offloads.offloads(self._hosts))
+
+    def steps(self) -> pl.DataFrame:
+        """Each step of each device, split into compute, exposed collective, exposed copy and idle.
+
+        >>> xf.example().steps().filter(device="TPU:0")["is_warmup"].to_list()[:3]
+        [True, False, False]
+        """
+        return self._answer(steps.steps(self._hosts))
+
+    def calls(self, pattern: str = "", *, kind: str | None = None, each: bool = False) -> pl.DataFrame:
+        """Device time per call of the ops, kernels, modules and scopes that match.
+
+        Args:
+            pattern: A regular expression, which may match anywhere in a name.
+            kind: Only `"op"`, `"module"` or `"scope"`.
+            each: Give the single calls, not their statistics.
+
+        >>> xf.example().calls("train_step", kind="module").select("name", "count").rows()
+        [('jit_train_step', 32)]
+        """
+        return self._answer(calls.calls(self._hosts, pattern, kind, each))
+
+    def overlap(self) -> pl.DataFrame:
+        """Compute, collective and copy time per device, hidden and exposed.
+
+        >>> (xf.example().overlap()["hidden_collective_ps"] > 0).sum()
+        4
+        """
+        return self._answer(overlap.overlap(self._hosts))
+
+    def collectives(self) -> pl.DataFrame:
+        """Each collective op, with its size, exposed time and bandwidth.
+
+        >>> xf.example().collectives()["kind"].to_list()
+        ['all-reduce', 'all-gather']
+        """
+        return self._answer(overlap.collectives(self._hosts))
+
+    def stragglers(self, by: str = "device", *, on: str | None = None) -> pl.DataFrame:
+        """Who comes last, how often and by how much, with clock offsets removed.
+
+        Args:
+            by: `"device"` or `"host"`.
+            on: `"collectives"` or `"steps"`. By default collectives, or steps where there are none.
+
+        >>> xf.example().stragglers()["device"][0]
+        'TPU:2'
+        """
+        return self._answer(stragglers.stragglers(self._hosts, by, on))
+
+    def kernels(self) -> pl.DataFrame:
+        """GPU kernels, with grid, block, registers, shared memory and occupancy.
+
+        >>> xf.example("synthetic_gpu").kernels().select("grid_x", "block_x").row(0)
+        (132, 256)
+        """
+        return self._answer(kernels.kernels(self._hosts))
+
+    def roofline(
+        self, by: By = "op", *, peak_flops_per_s: float | None = None, peak_bytes_per_s: float | None = None
+    ) -> pl.DataFrame:
+        """Intensity, achieved rates, share of peak and bound. Peaks are per device, by default the trace's.
+
+        >>> xf.example().roofline("category").select("category", "bound").row(0)
+        ('convolution fusion', 'compute')
+        """
+        return self._answer(roofline.roofline(self._hosts, by, peak_flops_per_s, peak_bytes_per_s))
+
+    def memory(self) -> pl.DataFrame:
+        """Allocator use after each allocation and deallocation, with its peak.
+
+        >>> xf.example().memory().filter("is_peak")["allocator"].to_list()
+        ['HBM']
+        """
+        return self._answer(memory.memory(self._hosts))
+
+    def timeline(
+        self, start_ps: int | None = None, end_ps: int | None = None, *, bins: int = 200
+    ) -> pl.DataFrame:
+        """What each device did in a window: op by op up to 2,000 ops, else in bins.
+
+        >>> xf.example().timeline(10**9, 2 * 10**9)["activity"].unique().sort().to_list()
+        ['collective', 'compute']
+        """
+        return self._answer(timeline.timeline(self._hosts, start_ps, end_ps, bins))
+
+    def trend(
+        self, metric: str = "self_time_ps", by: str | None = None, *, per: str | None = None
+    ) -> pl.DataFrame:
+        """One metric over the runs, in order of their start.
+
+        Args:
+            metric: `"step_time_ps"`, or a number of `op_metrics`.
+            by: `"op"` or a column of `ops`. By default the whole run.
+            per: `"step"` or `"run"`. By default per step, if every run has steps.
+
+        >>> xf.example("synthetic_tpu", "synthetic_tpu_slower").trend()["relative_change"][1] > 0.05
+        True
+        """
+        return self._answer(trend.trend(self._hosts, metric, by, per))
+
+    # Selections and edits
+
+    def filter(self, *predicates: pl.Expr | str, **constraints: object) -> "Profile":
+        """The events that pass, given as expressions or SQL over `events`, or as `column=value`.
+
+        Events keep their ids, steps and self times: a loop does not absorb the children that were
+        removed. Lines and planes that are left with no events go too.
+
+        >>> xf.example().filter(pl.col("step") >= 2, device="TPU:0").steps().height
+        6
+        """
+        return self._with(
+            selection.keep(self._hosts, selection.condition_of(predicates, constraints, self._hosts))
+        )
+
+    def ancestors(self, *predicates: pl.Expr | str, **constraints: object) -> "Profile":
+        """The events that contain, on their line, an event that passes.
+
+        >>> xf.example().ancestors(hlo_category="all-gather-start").op_metrics()["category"].to_list()
+        ['while']
+        """
+        return self._with(
+            selection.relatives(
+                self._hosts, selection.condition_of(predicates, constraints, self._hosts), above=True
+            )
+        )
+
+    def descendants(self, *predicates: pl.Expr | str, **constraints: object) -> "Profile":
+        """The events that lie, on their line, within an event that passes.
+
+        >>> xf.example().descendants(hlo_category="while").collectives()["kind"].to_list()
+        ['all-gather']
+        """
+        return self._with(
+            selection.relatives(
+                self._hosts, selection.condition_of(predicates, constraints, self._hosts), above=False
+            )
+        )
+
+    def with_stat(self, name: str, value: pl.Expr) -> "Profile":
+        """Add or set a stat from an expression over `events`. Where it is null, the event stays as it is.
+
+        >>> slow = pl.when(pl.col("duration_ps") > 3 * 10**9).then(pl.lit("yes"))
+        >>> xf.example().with_stat("slow", slow).sql("select max(slow) from events").item()
+        'yes'
+        """
+        values = selection.evaluate(self._hosts, value, self._hosts)
+        return self._with(
+            edits.set_stat(host, name, *each) for host, each in zip(self._hosts, values, strict=True)
+        )
+
+    def with_flows(self) -> "Profile":
+        """Add `flow` stats to linked events, which XProf draws as arrows.
+
+        >>> xf.example().with_flows().sql("select count(flow) from events").item()
+        64
+        """
+        return self._with(map(edits.with_flows, self._hosts))
+
+    def with_hlo(self, source: dumps.HloSource, *, program_id: int | None = None) -> "Profile":
+        """Add HLO protos: a file, an XLA dump folder, bytes or a message. A program that is present stays.
+
+        A program's id is `program_id`, else that in a file name from `write_hlo`, else the module's own.
+
+        >>> p = xf.example("jax_cpu")
+        >>> p.with_hlo(p.write_hlo(folder / "hlo")[0], program_id=99).sql("select max(program_id) from hlo").item()
+        99
+        """
+        loaded = dumps.load_programs(source, program_id)
+        return self._with(dumps.add_programs(host, loaded) for host in self._hosts)
+
+    def sort(self, *, planes_by: str = "id", lines_by: str = "name") -> "Profile":
+        """Order planes and lines by `"id"` or `"name"`, and events by start, longer first. Event ids change.
+
+        >>> xf.example().sort().lines.collect()["line"][0]
+        'Async XLA Ops'
+        """
+        return self._with(edits.sort(host, planes_by, lines_by) for host in self._hosts)
+
+    def normalize_timestamps(self, origin_ps: int | None = None) -> "Profile":
+        """Start each run's time axis at `origin_ps`, by default at its first event, to the nanosecond.
+
+        >>> xf.example().normalize_timestamps().sql("select min(start_ps) from events").item()
+        0
+        """
+        return self._with(
+            host for members in by_run(self._hosts).values() for host in edits.normalize(members, origin_ps)
+        )
+
+    def merge_planes(self, planes: Sequence[str], *, into: str) -> "Profile":
+        """Merge planes into one, on every host. Lines with one id become one line.
+
+        >>> xf.example().merge_planes(["/device:TPU:1"], into="/device:TPU:0").runs["devices"].item()
+        3
+        """
+        return self._with(
+            merging.merge_planes(self._hosts, [planes] if isinstance(planes, str) else planes, into)
+        )
+
+    def aggregate(self) -> "Profile":
+        """Replace the ops on TPU planes by one event per op and step. The step line stays.
+
+        >>> xf.example().aggregate().sql("select max(occurrences) from ops").item()
+        6
+        """
+        return self._with(map(aggregation.aggregate, self._hosts))
+
+    def anonymize(self, source_prefixes: Mapping[str, str] | None = None) -> "Profile":
+        """Rename hosts to `host0`, `host1` and so on, and replace prefixes of source paths, in HLO too.
+
+        >>> xf.example().anonymize({"model.py": "a.py"}).op_metrics()["source_file"][0]
+        'a.py'
+        """
+        return self._with(
+            host
+            for members in by_run(self._hosts).values()
+            for host in anonymize.anonymize(members, source_prefixes or {})
+        )
+
+    # Output. Each file appears whole or not at all.
+
+    def write_xspace(
+        self, path: PathLike, *, compress: bool | None = None, overwrite: bool = False
+    ) -> list[str]:
+        """Write a logdir that XProf opens, with a file per host, and return the files.
+
+        Args:
+            path: The logdir; or for one host, a file that ends in `.pb` or `.gz`.
+            compress: Use gzip, which XProf does not open. By default only for a `.gz` file.
+            overwrite: Allow replacing a file that this profile was read from.
+
+        >>> (file,) = xf.example().filter(step=3).write_xspace(folder / "step3")
+        >>> xf.read(file).steps()["step"].unique().to_list()
+        [3]
+        """
+        return export.write_xspace(self._hosts, path, compress, overwrite)
+
+    def write_perfetto(self, path: PathLike, *, overwrite: bool = False) -> str:
+        """Write every event, with its own stats and flows, as a trace for ui.perfetto.dev.
+
+        >>> xf.example().write_perfetto(folder / "example.pftrace").endswith(".pftrace")
+        True
+        """
+        return export.write_perfetto(self._hosts, path, overwrite)
+
+    def write_hlo(self, folder: PathLike) -> list[str]:
+        """Save each program as `<module>(<program id>).hlo_proto.pb`, and return the files.
+
+        >>> xf.example().write_hlo(folder / "hlo")[0].endswith("jit_train_step(1001).hlo_proto.pb")
+        True
+        """
+        return dumps.save_programs(self._one_run("a folder of programs"), folder)
+
+    def __repr__(self) -> str:
+        return summary.description(self._hosts, self._unread.height)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+    def _with(self, hosts: Iterable[Host]) -> "Profile":
+        hosts = list(hosts)
+        gone = {host.run for host in self._hosts} - {host.run for host in hosts}
+        return Profile(
+            hosts, self._unread.filter(~pl.col("run").is_in(list(gone))) if self._unread.height else None
+        )
+
+    def _table(self, name: str) -> pl.LazyFrame:
+        require("table", name, catalog.IN_SQL)
+        found = getattr(self, name)
+        frame: pl.DataFrame | pl.LazyFrame = found() if callable(found) else found
+        return frame.lazy()
+
+    def _one_run(self, what: str) -> Sequence[Host]:
+        if len(names := by_run(self._hosts)) != 1:
+            raise UsageError(
+                f"{what} needs exactly one run; choose with filter(run=...) or --run. Runs: {listing(names)}"
+            )
+        return self._hosts
+
+    def _answer(self, frame: pl.DataFrame) -> pl.DataFrame:
+        if full := [
+            column.name
+            for column in frame
+            if column.dtype == pl.Int64
+            and column.name.endswith(("_ps", "bytes_accessed", "occurrences"))
+            and column.max() == INT64_MAX
+        ]:
+            warn(f"sums in {listing(full)} pass 64 bits, and stop at the largest Int64")
+        if not (tags := lazy.tag_schema(self._hosts)):
+            return frame
+        of_runs = pl.DataFrame(
+            [members[0].constants for members in by_run(self._hosts).values()], {"run": pl.String, **tags}
+        )
+        return frame.join(of_runs, on="run", how="left", maintain_order="left")

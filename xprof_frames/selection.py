@@ -1,0 +1,85 @@
+"""Choosing events by expression, and their relatives."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from xprof_frames import catalog, sweep
+from xprof_frames.arrays import Array
+from xprof_frames.errors import UsageError, unknown
+from xprof_frames.tables import event_data, events, lazy
+from xprof_frames.tables.host import Host
+
+
+def evaluate(
+    hosts: Sequence[Host], expression: pl.Expr, context: Sequence[Host]
+) -> list[tuple[Array, pl.Series]]:
+    """Per host, its visible events and the expression's value for each. It sees all hosts' events at once."""
+    table = events.table(hosts, context)
+    try:
+        values = table.with_columns(**{"\0value": expression}).select("\0value").collect().to_series()
+    except pl.exceptions.PolarsError as error:
+        raise catalog.explained(error, table.collect_schema().names()) from None
+    result, first = [], 0
+    for host in hosts:
+        rows = np.arange(len(host.space.events)) if host.kept is None else np.flatnonzero(host.kept)
+        result.append((rows, values.slice(first, len(rows))))
+        first += len(rows)
+    return result
+
+
+def _masks(hosts: Sequence[Host], condition: pl.Expr, context: Sequence[Host]) -> list[Array]:
+    masks = []
+    for host, (rows, passes) in zip(hosts, evaluate(hosts, condition, context), strict=True):
+        if passes.dtype not in (pl.Boolean, pl.Null):
+            raise UsageError(f"a condition must be true or false, and this one is {passes.dtype}")
+        masks.append(np.zeros(len(host.space.events), bool))
+        masks[-1][rows] = passes.cast(pl.Boolean).fill_null(False).to_numpy()
+    return masks
+
+
+def condition_of(
+    predicates: Sequence[pl.Expr | str], constraints: dict[str, object], hosts: Sequence[Host]
+) -> pl.Expr:
+    runs = list(dict.fromkeys(host.run for host in hosts))
+    if "run" in constraints and constraints["run"] not in runs:
+        raise unknown("run", constraints["run"], runs)
+    try:
+        parts = [pl.sql_expr(each) if isinstance(each, str) else each for each in predicates]
+    except pl.exceptions.PolarsError as error:
+        raise catalog.explained(error, []) from None
+    parts += [pl.col(name).eq_missing(pl.lit(value)) for name, value in constraints.items()]
+    condition = parts[0] if parts else pl.lit(True)
+    for part in parts[1:]:
+        condition &= part
+    return condition
+
+
+def keep(hosts: Sequence[Host], condition: pl.Expr) -> list[Host]:
+    """Conditions on run, host and tags choose hosts without opening them."""
+    try:
+        # A window or an aggregate must see every event, even of hosts that another condition removes.
+        chosen, rest = (
+            lazy.split_predicate(hosts, condition) if lazy.is_elementwise(condition) else (hosts, condition)
+        )
+    except pl.exceptions.PolarsError as error:
+        raise catalog.explained(error, []) from None
+    if rest is None:
+        return list(chosen)
+    return [replace(host, kept=mask) for host, mask in zip(chosen, _masks(chosen, rest, hosts), strict=True)]
+
+
+def relatives(hosts: Sequence[Host], condition: pl.Expr, *, above: bool) -> list[Host]:
+    result = []
+    for host, marked in zip(hosts, _masks(hosts, condition, hosts), strict=True):
+        parents = event_data.nesting(host).parents
+        if above:
+            is_parent = np.zeros(len(parents) + 1, bool)
+            is_parent[parents[marked]] = True
+            found = sweep.with_ancestors(parents, is_parent[:-1])
+        else:
+            found = (parents >= 0) & (sweep.nearest_marked(parents, marked)[parents] >= 0)
+        result.append(replace(host, kept=found if host.kept is None else found & host.kept))
+    return result

@@ -1,0 +1,30 @@
+"""The hosts of a store, none of them opened."""
+
+from typing import Any
+
+from xprof_frames.errors import FileError
+from xprof_frames.io.locations import Location
+from xprof_frames.limits import Limits
+from xprof_frames.store.manifests import Store
+from xprof_frames.tables import reading
+from xprof_frames.tables.host import Host
+
+
+def stored_hosts(root: Location, limits: Limits) -> list[Host]:
+    Store(root).check()
+    store, opened = Store(root.absolute), list[Any]()
+    start_times = {
+        Host(
+            each.run,
+            each.host,
+            each.file,
+            store.open_part(each, opened),
+            each.origin,
+            limits=limits,
+            tags=each.tags,
+        ): each.facts["overview"]["start_time_ns"]
+        for each in store.entries()
+    }
+    if not start_times:
+        raise FileError(root, "is a store with no runs yet")
+    return reading.arrange(list(start_times), start_times)
