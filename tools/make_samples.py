@@ -25,9 +25,9 @@ def capture(*command):
 
 
 SAMPLES = {
-    "synthetic_tpu": lambda: Job(late_chip={2: 60_000_000}).profiles()[0],
+    "synthetic_tpu": lambda: Job(late_chip={2: 150_000_000}).profiles()[0],
     "synthetic_tpu_slower": lambda: Job(
-        late_chip={2: 60_000_000}, seed=1, first_number=4, program_id=1002, slow={"layer1/mlp/up": 1.8}
+        late_chip={2: 150_000_000}, seed=1, first_number=4, program_id=1002, slow={"layer1/mlp/up": 1.8}
     ).profiles()[0],
     "synthetic_gpu": gpu_profile,
     "jax_cpu": lambda: capture("tools.jax_programs", "mlp"),

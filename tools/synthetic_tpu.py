@@ -355,7 +355,14 @@ def _host(job, program, schedule, host):
 
 def _threads(job, origin, lengths, waits, enqueues):
     plane, steps, us = Plane("/host:CPU", 200), np.arange(job.steps), MICROSECOND
-    marker = [(plane.entry("train"), origin - waits + 4 * us, lengths + waits - 2 * us, {"step_num": steps, "_r": 1})]
+    marker = [
+        (
+            plane.entry("train"),
+            origin - waits + 4 * us,
+            lengths + waits - 2 * us,
+            {"step_num": steps, "_r": 1},
+        )
+    ]
     enqueue = plane.entry("DoEnqueueProgram")
     allocator = {"allocator_name": plane.references(["HBM"]), "bytes_reserved": 0}
     used = 6 * 2**30 + steps * 2**24

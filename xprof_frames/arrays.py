@@ -57,19 +57,20 @@ def nullable(values: Array, valid: Array) -> pl.Series:
     return pl.Series(pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers))
 
 
+def nulls(dtype: Any, count: int) -> pl.Series:
+    return pl.Series([None], dtype=dtype).new_from_index(0, count)
+
+
 def take(column: pl.Series, rows: Array) -> pl.Series:
     """Gather rows; -1 gives null."""
-    return column.gather(nullable(rows.astype(np.uint32, copy=False), rows >= 0))
+    if column.dtype in (pl.String, pl.Binary) and rows.min(initial=0) < 0:
+        # A null index would hide the first value under each null, and an export to Arrow spells those out.
+        return column.clone().append(nulls(column.dtype, 1)).rechunk()[np.where(rows < 0, len(column), rows)]
+    return column[nullable(rows.astype(np.uint32, copy=False), rows >= 0)]
 
 
 def take_frame(frame: pl.DataFrame, rows: Array) -> pl.DataFrame:
-    """Gather rows; -1 gives nulls."""
-    return frame.select(pl.all().gather(nullable(rows.astype(np.uint32, copy=False), rows >= 0)))
-
-
-def as_rows(column: pl.Series) -> Array:
-    """Row numbers that may be null, as `take` wants them."""
-    return column.cast(pl.Int64).fill_null(-1).to_numpy()
+    return pl.DataFrame([take(column, rows) for column in frame])
 
 
 def binary_array(data: Array, bounds: Array) -> Any:
@@ -79,38 +80,41 @@ def binary_array(data: Array, bounds: Array) -> Any:
 
 
 def number_distinct(*columns: Array) -> tuple[Array, Array]:
-    """Number the distinct rows of integer columns: each row's number, and each number's first row."""
+    """Number the distinct rows of integer columns, in order: each row's number, and each number's first row."""
     count = len(columns[0])
-    numbers = np.zeros(count, np.int64)
     if not count:
-        return numbers, numbers
-    size = 1
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+    # Rows become keys into a table, as long as that is not much longer than the columns.
+    most, keys, size = 4 * count + 1024, None, 1
     for column in columns:
-        low, width = column.min(), int(column.max()) - int(column.min()) + 1
-        if width * size > 4 * count + 1024:
-            numbers, size = _compact(numbers, size)
-        if width > 4 * count + 1024:
+        low = column.min()
+        width = int(column.max()) - int(low) + 1
+        if width > most:
             codes, width = _rank(column)
+        elif width > 1:
+            codes = np.subtract(column, low, dtype=np.int64, casting="unsafe")
         else:
-            codes = (column - low).astype(np.int64, copy=False)
-        numbers, size = numbers * width + codes if size > 1 else codes, size * width
-    numbers, size = _compact(numbers, size)
-    first = np.empty(size, np.int64)
-    first[numbers[::-1]] = np.arange(count - 1, -1, -1)
-    return numbers, first
+            continue
+        if keys is not None and size * width > INT64_MAX:
+            keys, size = _rank(keys)
+        keys, size = codes if keys is None else keys * width + codes, size * width
+    if keys is None:
+        return np.zeros(count, np.int64), np.zeros(1, np.int64)
+    if size > most:
+        keys, size = _rank(keys)
+    first = np.full(size, count, np.uint32)
+    np.minimum.at(first, keys, np.arange(count, dtype=np.uint32))
+    used = first < count
+    return keys if used.all() else (np.cumsum(used) - 1)[keys], first[used].astype(np.int64)
 
 
 def _rank(column: Array) -> tuple[Array, int]:
-    distinct, ranks = np.unique(column, return_inverse=True)
-    return ranks, len(distinct)
-
-
-def _compact(numbers: Array, size: int) -> tuple[Array, int]:
-    if size > 4 * len(numbers) + 1024:
-        return _rank(numbers)
-    used = np.zeros(size, bool)
-    used[numbers] = True
-    return (np.cumsum(used) - 1)[numbers], int(used.sum())
+    values = pl.Series(column)
+    distinct = values.unique().sort()
+    if len(distinct) > len(column) // 16:
+        return np.unique(column, return_inverse=True)[1], len(distinct)
+    ranks = values.replace_strict(distinct, np.arange(len(distinct)), return_dtype=pl.Int64)
+    return ranks.to_numpy(), len(distinct)
 
 
 def exact_sum(column: str | pl.Expr) -> pl.Expr:

@@ -138,7 +138,7 @@ def async_pairs(host: Host) -> pl.DataFrame:
         executions_of(host, "device", known.select(_phase(phase)).to_series()) for phase in ("start", "done")
     )
     # A done names its start as its operand. Their own numbers need not agree.
-    operand = pl.col("long_name").str.extract(r"-done\(.*?%([^\s,()]+)\)")
+    operand = pl.col("long_name").str.extract(r" = .*?%([^\s,()]+)\)")
     waiting, rows = np.unique(dones["op"].to_numpy(), return_inverse=True)
     awaited = known[waiting].with_columns(
         name=pl.coalesce(operand, pl.col("name").str.replace("-done", "-start", literal=True))

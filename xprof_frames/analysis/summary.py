@@ -65,7 +65,7 @@ def _step_time(found: pl.DataFrame) -> str:
     return f"median {median}, p90 {p90} over {steady['step'].n_unique()} steady of {found['step'].n_unique()}, from {origin}"
 
 
-def _findings(hosts: Sequence[Host], times: pl.DataFrame, ops: pl.DataFrame) -> Iterator[_Finding]:
+def _findings(hosts: Sequence[Host], times: pl.DataFrame) -> Iterator[_Finding]:
     if not (total := _total(times, "total_time_ps")):
         return
     gaps = _main_cores(idle.idle_gaps(hosts, int(total / times.height / 10_000)))
@@ -92,7 +92,9 @@ def _findings(hosts: Sequence[Host], times: pl.DataFrame, ops: pl.DataFrame) -> 
     yield share, f"Exposed copies take {share:.0%}"
     share = _total(offloads.offloads(hosts), "tensorcore_wait_ps") / total
     yield share, f"TensorCores wait for SparseCores {share:.0%} of the time"
-    slow = roofline.roofline(hosts).filter(pl.col("peak_share") < 0.3, pl.col("bound").is_not_null())
+    slow = roofline.roofline(hosts, ["op", "activity"]).filter(
+        pl.col("peak_share") < 0.3, pl.col("bound").is_not_null(), pl.col("activity") == "compute"
+    )
     if slow.height:
         op = slow.row(0, named=True)
         share = op["self_time_ps"] / total
@@ -131,10 +133,11 @@ def _of_run(hosts: Sequence[Host], unread: int) -> Iterator[tuple[str, str]]:
             for name, share in categories.select("category", "share").rows()
         ),
     )
-    top = ops.head(5).select("name", "category", "occurrences", "self_time_ps", "share")
+    where = "scope" if ops["scope"].head(5).count() else "module"
+    top = ops.head(5).select("name", "category", where, "self_time_ps", "share")
     for line in text_table(top, _WIDTH - 12).splitlines():
         yield "Top host ops" if ops["core_type"][0] == "HOST" else "Top ops", line
-    for share, sentence in sorted(_findings(hosts, times, ops), reverse=True)[:4]:
+    for share, sentence in sorted(_findings(hosts, times), reverse=True)[:4]:
         if share >= _NOTABLE_SHARE:
             yield "Findings", sentence
 

@@ -70,7 +70,12 @@ def _chosen_columns(frame: pl.DataFrame, options: Namespace, usual: Sequence[str
     keys = [
         name
         for name in frame.columns
-        if (name in ("run", "host", "core_type") or name.startswith("tag_")) and frame[name].n_unique() > 1
+        if (
+            name in ("run", "host")
+            or (name in ("core_type", "module") and "device" not in frame.columns)
+            or name.startswith("tag_")
+        )
+        and frame[name].n_unique() > 1
     ]
     return list(
         dict.fromkeys([*keys, *(name for name in usual if name in frame.columns and frame[name].count())])

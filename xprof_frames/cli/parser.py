@@ -98,6 +98,7 @@ def build() -> argparse.ArgumentParser:
         name: str,
         purpose: str,
         operands: str = "SOURCE ...",
+        /,
         *,
         reads: bool = True,
         prints: bool = True,

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from xprof_frames.arrays import Array
 from xprof_frames.errors import BadDataError
 from xprof_frames.hlo.costs import CostModel
 from xprof_frames.hlo.module import Module
@@ -30,28 +31,29 @@ class Program:
         return hashlib.blake2b(self.data or b"", digest_size=16).digest()
 
 
-@remembered
-def entries(host: Host) -> pl.DataFrame:
-    """`program_id`, `module` and the proto's `data`, from the metadata plane."""
-    space = host.space
-    on_plane = (space.planes["name"].str.starts_with(layout.METADATA_PLANE)).fill_null(False).to_numpy()
-    rows = np.flatnonzero(on_plane[space.metadata["plane"].to_numpy()])
-    data = pl.coalesce(stat_columns.column(space.metadata_stats, name, rows, pl.Binary) for name in HLO_STATS)
+def entry_rows(host: Host) -> Array:
+    names = host.space.planes["name"].to_list()
+    on_plane = np.array([(name or "").startswith(layout.METADATA_PLANE) for name in names], bool)
+    return np.flatnonzero(on_plane[host.space.metadata["plane"].to_numpy()])
+
+
+def identify(entries: pl.DataFrame) -> pl.DataFrame:
+    """`program_id` and `module` of metadata entries. The name is more reliable than the entry's id."""
     name = pl.col("name")
-    return space.metadata[rows].select(
-        # The name is more reliable than the entry's id.
+    return entries.select(
         program_id=module_program_id(name).fill_null(pl.col("id").reinterpret(signed=False)),
         module=module_name(name),
-        data=data,
     )
 
 
 @remembered
 def programs(host: Host) -> dict[int, Program]:
+    space, rows = host.space, entry_rows(host)
+    protos = (stat_columns.column(space.metadata_stats, name, rows, pl.Binary) for name in HLO_STATS)
     found: dict[int, Program] = {}
-    for program_id, name, data in entries(host).rows():
+    for (program_id, name), *data in zip(identify(space.metadata[rows]).rows(), *protos, strict=True):
         if program_id not in found or not found[program_id].data:
-            found[program_id] = Program(program_id, name, data or None)
+            found[program_id] = Program(program_id, name, next(filter(None, data), None))
     return found
 
 

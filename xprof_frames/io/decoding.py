@@ -116,7 +116,14 @@ def find_ids(known: Sequence[Array], wanted: Sequence[Array]) -> Array:
     """The row of each wanted (plane, id) among the known ones, which are sorted; or -1."""
     if not len(known[0]):
         return np.full(len(wanted[0]), -1)
-    ids = np.unique(known[1])
-    keys, probes = (planes * len(ids) + np.searchsorted(ids, numbers) for planes, numbers in (known, wanted))
-    rows = np.minimum(np.searchsorted(keys, probes), len(keys) - 1)
-    return np.where((known[0][rows] == wanted[0]) & (known[1][rows] == wanted[1]), rows, -1)
+    (planes, ids), (wanted_planes, wanted_ids) = known, wanted
+    # Ids mostly count up without a gap, so the first guess is mostly right.
+    first = np.minimum(np.searchsorted(planes, wanted_planes), len(ids) - 1)
+    rows = (first + (wanted_ids - ids[first])).clip(0, len(ids) - 1)
+    missed = np.flatnonzero((planes[rows] != wanted_planes) | (ids[rows] != wanted_ids))
+    if len(missed):
+        distinct = np.sort(ids)
+        keys = planes * len(ids) + np.searchsorted(distinct, ids)
+        probes = wanted_planes[missed] * len(ids) + np.searchsorted(distinct, wanted_ids[missed])
+        rows[missed] = np.minimum(np.searchsorted(keys, probes), len(keys) - 1)
+    return np.where((planes[rows] == wanted_planes) & (ids[rows] == wanted_ids), rows, -1)

@@ -85,6 +85,9 @@ def _load_records(data: memoryview, limits: Limits, losses: list[str] | None) ->
 def with_usable_times(space: Space) -> Space:
     """Bring times into the range in which all later arithmetic is exact."""
     events, problems = space.events, []
+    # Seen as unsigned, a negative number is huge, so one pass over each column finds all trouble.
+    if max(each.view(np.uint64).max(initial=0) for each in (events.durations, events.offsets)) <= TIME_MAX:
+        return space
     if events.durations.min(initial=0) < 0:
         count = int((events.durations < 0).sum())
         problems.append(

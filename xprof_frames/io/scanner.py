@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, binary_array, bounds_of, in_threads, take
+from xprof_frames.arrays import Array, binary_array, bounds_of, in_threads, nulls, take
 from xprof_frames.io import _native
 from xprof_frames.io.decoding import (
     MalformedError,
@@ -86,7 +86,7 @@ class _Scanner:
         )
         stat_metadata = {
             "plane": self.stat_ids[0],
-            "name": self.stat_names.replace("", None),
+            "name": self.present(self.stat_names, self.stat_metadata[:, 3]),
             "description": self.names(self.stat_metadata[:, 4:6]),
         }
         return Space(
@@ -113,7 +113,7 @@ class _Scanner:
 
     def metadata(self, entries: _Section, missing: Array) -> pl.DataFrame:
         count = len(self.entries)
-        child_ids = pl.Series(dtype=METADATA["child_ids"]).clear(count)
+        child_ids = nulls(METADATA["child_ids"], count)
         if len(entries.children):
             children = pl.DataFrame(entries.children, schema=["owner", "id"], orient="row")
             lists = children.group_by("owner", maintain_order=True).agg("id")
@@ -140,7 +140,13 @@ class _Scanner:
         """Copies, so that nothing points into the file's bytes afterwards."""
         bounds = bounds_of(spans[:, 1])
         copied = np.empty(bounds[-1], np.uint8)
-        _native.gather(self.data, np.ascontiguousarray(spans), copied)
+        cuts = np.searchsorted(bounds, np.arange(0, bounds[-1], 4 * _TASK_BYTES))
+        in_threads(
+            lambda rows: _native.gather(
+                self.data, np.ascontiguousarray(spans[slice(*rows)]), copied[bounds[rows[0]] :]
+            ),
+            list(pairwise([*cuts, len(spans)])),
+        )
         return pl.Series(binary_array(copied, bounds))
 
     def names(self, spans: Array) -> pl.Series:
@@ -148,14 +154,14 @@ class _Scanner:
 
     @staticmethod
     def present(values: pl.Series, lengths: Array) -> pl.Series:
-        if lengths.all() or not lengths.any():
-            return values if lengths.all() else values.clear(len(values))
+        if lengths.all():
+            return values
         return take(values, np.where(lengths > 0, np.arange(len(values)), -1))
 
     def section(self, section: int, spans: Array) -> _Section:
         sizes = bounds_of(spans[:, 2] - spans[:, 1])
         task_bytes = max(_TASK_BYTES, int(sizes[-1]) // (4 * pl.thread_pool_size()))
-        tasks = np.split(spans, np.flatnonzero(np.diff(sizes[:-1] // task_bytes)) + 1)
+        tasks = np.split(spans, np.flatnonzero(np.diff((sizes[:-1] + sizes[1:]) // (2 * task_bytes))) + 1)
 
         counted = in_threads(lambda task: _native.scan(self.data, section, task), tasks)
         headers = [_table(result[0], _HEADER_WIDTH[section]) for result in counted]

@@ -119,13 +119,7 @@ def op_metrics(
         return pl.when(pl.col(f"{cost}_time") > 0).then(pl.col(cost) * PS_PER_S / pl.col(f"{cost}_time"))
 
     self_time = pl.col("self_time_ps").cast(pl.Float64)
-    cores = rows.select(pl.struct("host", "device").rle_id()).to_series()
-    core = pl.lit(
-        rows.select("host", "device")[cores.arg_unique()]
-        .select(pl.struct(pl.all()).rank("dense"))
-        .to_series()
-        .gather(cores)
-    )
+    core = pl.struct("host", "device").hash()
     grouped = (
         rows.lazy()
         .with_columns(*costs, **inputs, core=core)

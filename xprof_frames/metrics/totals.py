@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import INT64_MAX, exact_sum, in_threads, saturate
+from xprof_frames.arrays import INT64_MAX, exact_sum, in_threads, number_distinct, saturate
 from xprof_frames.ops import base
 from xprof_frames.ops import table as ops_table
 from xprof_frames.tables.host import Host, labelled, remembered
@@ -28,15 +28,35 @@ def sum_or_null(column: str | pl.Expr, total: pl.Expr | None = None) -> pl.Expr:
     return pl.when(values.count() > 0).then(values.sum() if total is None else total)
 
 
+def _sum_plain(batch: pl.DataFrame) -> pl.DataFrame:
+    """The usual case. Ops are small integers, and adding into arrays takes half the time of a group_by."""
+    ops, durations, self_times = (batch[name].to_numpy() for name in ("op", "duration_ps", "self_time_ps"))
+    first = ops.min()
+    cells = np.subtract(ops, first, dtype=np.int64)
+    counts = np.bincount(cells)
+    times, own_times, shortest = (np.full(len(counts), start) for start in (0, 0, INT64_MAX))
+    np.add.at(times, cells, durations)
+    np.add.at(own_times, cells, self_times)
+    np.minimum.at(shortest, cells, durations)
+    used = np.flatnonzero(counts)
+    columns = {
+        "op": (used + first).astype(np.uint32),
+        "self_time_ps": own_times[used],
+        "min_time_ps": shortest[used],
+    }
+    columns |= dict.fromkeys(["events", "occurrences"], counts[used])
+    return pl.DataFrame(columns | dict.fromkeys(["time_ps", "normalized_time_ps"], times[used]))
+
+
 def _sum_batch(batch: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
-    longest = int(batch["duration_ps"].to_numpy().max())
-    is_plain = batch.width == len(base.EXECUTIONS) + len(keys) - 1 and longest * batch.height <= INT64_MAX
-    if is_plain:  # the usual case, and the hot one
-        duration = pl.col("duration_ps")
-        sums = batch.group_by(keys).agg(
-            pl.col("self_time_ps").sum(), events=pl.len(), time_ps=duration.sum(), min_time_ps=duration.min()
-        )
-        return sums.with_columns(occurrences="events", normalized_time_ps="time_ps")
+    """In order of the keys."""
+    cannot_wrap = int(batch["duration_ps"].to_numpy().max()) * batch.height <= INT64_MAX
+    if cannot_wrap and batch.width == len(base.EXECUTIONS) + len(keys) - 1:
+        if keys == ["op"]:
+            return _sum_plain(batch)
+        ranks = (batch[key].rank("dense").fill_null(0).to_numpy() for key in keys[1:])
+        numbers, first = number_distinct(batch["op"].to_numpy(), *ranks)
+        return _sum_plain(batch.with_columns(op=numbers)).drop("op").hstack(batch.select(keys)[first])
     return (
         batch.with_columns(base.execution_column(batch, name) for name in base.OPTIONAL)
         .group_by(keys)
@@ -48,6 +68,7 @@ def _sum_batch(batch: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
             dma_stall_ps=sum_or_null("dma_stall_ps", exact_sum("dma_stall_ps")),
             vdd_energy_j=sum_or_null("vdd_energy_j"),
         )
+        .sort(keys)
     )
 
 
@@ -65,8 +86,8 @@ def _totals(host: Host, side: str, by: Sequence[str] = ()) -> pl.DataFrame:
         split = batch.with_columns(
             ops_table.column(host, side, batch, name).alias(key) for name, key in zip(by, keys, strict=True)
         )
-        sums = _sum_batch(split if by else batch, ["op", *keys]).sort("op", *keys)
-        return conform(sums, SUMS).hstack(sums.select("op", *keys))
+        sums = _sum_batch(split if by else batch, ["op", *keys])
+        return conform(sums, SUMS).hstack(sums[["op", *keys]])
 
     if not ops.batches:
         return pl.DataFrame(

@@ -64,15 +64,20 @@ class Ops(NamedTuple):
 NO_OPS = Ops(pl.DataFrame(schema=DEFINITIONS), [])
 
 
+def renumbered(batch: pl.DataFrame, first: int) -> pl.DataFrame:
+    """For definitions that now start at row `first`."""
+    return batch.with_columns(batch["op"] + first) if first else batch
+
+
 def combine(parts: Sequence[Ops]) -> Ops:
     parts = [part for part in parts if part.batches]
     if len(parts) < 2:
         return parts[0] if parts else NO_OPS
     batches, first = [], 0
     for part in parts:
-        batches += [batch.with_columns(batch["op"] + first) if first else batch for batch in part.batches]
+        batches += [renumbered(batch, first) for batch in part.batches]
         first += part.definitions.height
-    return Ops(pl.concat([part.definitions for part in parts], rechunk=True), batches)
+    return Ops(pl.concat([part.definitions for part in parts]), batches)
 
 
 def executions(

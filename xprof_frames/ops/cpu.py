@@ -19,7 +19,7 @@ def ops(host: Host) -> Ops:
     definitions = compiled.describe(host, examples).with_columns(
         name=pl.coalesce("name", event_data.names(host, examples)),
         provenance="hlo_provenance",
-        plane_row=space.lines["plane"].gather(space.line_of(examples)),
+        plane_row=space.lines["plane"][space.line_of(examples)],
         device=grouping.cpu_devices(host, examples),
         core_type=pl.lit("CPU"),
         is_counted=False,

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, number_distinct
+from xprof_frames.arrays import Array, in_threads, number_distinct, subset
 from xprof_frames.names import none_if_empty, parse_framework_ops
 from xprof_frames.ops import base
 from xprof_frames.ops.base import Ops
@@ -29,12 +29,14 @@ def _by_name(host: Host, lines: Array, stages: Array) -> _Found:
     entries = np.flatnonzero(
         on_host & names.str.contains("(?i)^memcpy|:[^: ]|:$|^Iterator:").fill_null(False).to_numpy()
     )
-    parsed = _parsed(names.gather(entries))
+    parsed = _parsed(names[entries])
     entries, parsed = entries[parsed["parses"].to_numpy()], parsed.filter("parses")
     numbers = np.full(len(names), -1, np.int32)
     numbers[entries] = np.arange(len(entries))
-    rows = space.rows_of(lines if len(entries) else lines[:0])
-    rows = rows[numbers[space.events.metadata[rows]] >= 0]
+    is_op = numbers >= 0
+    batches = space.batches(lines) if len(entries) else []
+    found = in_threads(lambda rows: subset(rows, np.flatnonzero(is_op[space.events.metadata[rows]])), batches)
+    rows = np.concatenate([np.empty(0, np.int64), *found])
     rows = rows[~np.isin(rows, stages)]
     return rows, numbers[space.events.metadata[rows]], parsed
 
@@ -89,7 +91,7 @@ def ops(host: Host) -> Ops:
     definitions = pl.concat([each[2] for each in found], how="diagonal")[numbers[first]].with_columns(
         plane_row=planes[first],
         core_type=pl.lit("HOST"),
-        is_counted=space.planes["name"].gather(planes[first]) == layout.HOST_PLANE,
+        is_counted=space.planes["name"][planes[first]] == layout.HOST_PLANE,
     )
     times = layout.own_times(host, rows)
     return Ops.of(

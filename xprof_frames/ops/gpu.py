@@ -28,9 +28,7 @@ def ops(host: Host) -> Ops:
     if not batches:
         return base.NO_OPS
     firsts = bounds_of(np.array([len(examples) for _, examples in batches])).tolist()
-    executions = [
-        frame.with_columns(pl.col("op") + first) for (frame, _), first in zip(batches, firsts, strict=False)
-    ]
+    executions = [base.renumbered(frame, first) for (frame, _), first in zip(batches, firsts, strict=False)]
     definitions = _definitions(host, np.concatenate([examples for _, examples in batches]))
     return Ops.of(_cost_once_per_op(definitions, executions), executions)
 

@@ -124,16 +124,14 @@ def definition_column(host: Host, side: str, name: str) -> pl.Series:
 def column(host: Host, side: str, batch: pl.DataFrame, name: str) -> pl.Series:
     """Any column of `ops`, or of a definition, for some executions."""
     if name in COSTS and "occurrences" in batch.columns:
-        per_event = (
-            ops_of(host.whole, side).definitions.select(COSTS_PER_EVENT).to_series().gather(batch["op"])
-        )
+        per_event = ops_of(host.whole, side).definitions.select(COSTS_PER_EVENT).to_series()[batch["op"]]
         count = pl.when(pl.lit(per_event)).then(1).otherwise("occurrences")
-        unit = pl.lit(definition_column(host, side, name).gather(batch["op"]))
+        unit = pl.lit(definition_column(host, side, name)[batch["op"]])
         return batch.select(
             saturate(unit.cast(pl.Int128) * count) if name == "bytes_accessed" else unit * count
         ).to_series()
     if name in DERIVED or name in base.DEFINITIONS:
-        return definition_column(host, side, name).gather(batch["op"])
+        return definition_column(host, side, name)[batch["op"]]
     if name in base.EXECUTIONS:
         return batch[name]
     if name in base.OPTIONAL or name == "end_ps":

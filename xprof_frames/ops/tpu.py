@@ -15,13 +15,14 @@ from xprof_frames.arrays import (
     number_distinct,
     row_numbers,
     subset,
+    take,
     take_frame,
 )
 from xprof_frames.hlo import programs
 from xprof_frames.ops import base, offloads
 from xprof_frames.ops.base import Ops
 from xprof_frames.tables import event_data, layout, stat_columns
-from xprof_frames.tables.host import Host
+from xprof_frames.tables.host import Host, remembered
 
 _TEXTS = {
     "category": "hlo_category",
@@ -66,28 +67,34 @@ def describe_entries(host: Host, entries: Array) -> pl.DataFrame:
     )
 
 
-def _module_names(host: Host, program_ids: pl.Series) -> pl.Series:
-    """From the metadata plane, or from the names of module events."""
-    name = pl.col("name")
-    modules = np.concatenate(
+@remembered
+def _modules(host: Host) -> pl.DataFrame:
+    """Each program's name, from the metadata plane or from its module events."""
+    events = np.concatenate(
         [layout.events_of(host, core, "modules") for core in ("TENSOR_CORE", "SPARSE_CORE")]
     )
-    on_lines = host.space.metadata[np.unique(host.space.events.metadata[modules])].select(
-        program_id=names.module_program_id(name), module=names.module_name(name)
+    entries = np.append(programs.entry_rows(host), np.unique(host.space.events.metadata[events]))
+    is_declared = np.arange(len(entries)) < len(programs.entry_rows(host))
+    found = host.space.metadata[entries].filter(pl.col("name").str.ends_with(")") | is_declared)
+    return programs.identify(found).unique("program_id", keep="first").sort("program_id")
+
+
+def _module_names(host: Host, program_ids: pl.Series) -> pl.Series:
+    known = _modules(host)
+    ids, wanted = known["program_id"].to_numpy(), program_ids.fill_null(0).to_numpy()
+    rows = np.searchsorted(ids, wanted)
+    return take(
+        known["module"],
+        np.where((rows < len(ids)) & (np.append(ids, np.uint64(0))[rows] == wanted), rows, -1),
     )
-    known = dict(on_lines.drop_nulls().rows()) | dict(
-        programs.entries(host).select("program_id", "module").rows()
-    )
-    ids = pl.Series(list(known), dtype=pl.UInt64)
-    return program_ids.replace_strict(ids, pl.Series(list(known.values()), dtype=pl.String), default=None)
 
 
 def _without_repeats(host: Host, rows: Rows) -> Rows:
     """Beside XLA Ops, a Framework Ops event that names no symbol only repeats them."""
     lines = layout.lines(host)
-    is_framework = (lines["line"] == "Framework Ops").fill_null(False).to_numpy()
-    if not is_framework.any():
+    if not (lines["line"] == "Framework Ops").any():
         return rows
+    is_framework = (lines["line"] == "Framework Ops").fill_null(False).to_numpy()
     xla_planes = lines.filter(pl.col("line") == "XLA Ops", pl.col("events") > 0)["plane_row"].to_numpy()
     repeats = (is_framework & np.isin(lines["plane_row"].to_numpy(), xla_planes))[host.space.line_of(rows)]
     repeats &= event_data.metadata_stat(host, "symbol_id", rows).is_null().to_numpy()
@@ -147,7 +154,7 @@ def _ops(host: Host, core_type: str) -> Ops:
     firsts = bounds_of(np.array([len(batch.examples) for batch in batches])).tolist()
     return Ops.of(
         definitions,
-        [each.executions.with_columns(pl.col("op") + n) for each, n in zip(batches, firsts, strict=False)],
+        [base.renumbered(each.executions, n) for each, n in zip(batches, firsts, strict=False)],
     )
 
 

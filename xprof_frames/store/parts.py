@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.analysis import runs, steps
-from xprof_frames.arrays import Rows, nullable, row_count
+from xprof_frames.arrays import Rows, nullable, row_count, take
 from xprof_frames.io.locations import Location
 from xprof_frames.io.space import (
     DECLARED_STATS,
@@ -79,8 +79,8 @@ def _other_stats(owner: str, stats: Stats) -> Iterator[pl.DataFrame]:
             "row": stat.owners,
             "kind": stat.kinds,
             "bits": nullable(stat.bits, ~text & ~binary),
-            "text": stat.texts.gather(nullable(rows, text)),
-            "bytes": stat.blobs.gather(nullable(rows, binary)),
+            "text": take(stat.texts, np.where(text, rows, -1)),
+            "bytes": take(stat.blobs, np.where(binary, rows, -1)),
         }
         yield pl.DataFrame(columns)
 

@@ -83,7 +83,7 @@ def _dangling_ids(space: Space) -> Iterator[Problem]:
         for name, stat in stats.items():
             unnamed += len(stat.owners) * name.startswith(UNNAMED)
             if stat.texts.has_nulls() and Kind.REF in stat.kinds_used:
-                dangling += stat.texts.gather(stat.bits[stat.kinds == Kind.REF]).null_count()
+                dangling += stat.texts[stat.bits[stat.kinds == Kind.REF]].null_count()
     yield Problem(
         "info", "dangling_stat_metadata", "stats have no name, and stand only in the stats table", unnamed
     )

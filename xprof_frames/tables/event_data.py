@@ -22,12 +22,12 @@ def entry_names(host: Host) -> pl.DataFrame:
 
 
 def names(host: Host, rows: Rows, column: str = "name") -> pl.Series:
-    return entry_names(host)[column].gather(host.space.events.metadata[rows])
+    return entry_names(host)[column][host.space.events.metadata[rows]]
 
 
 def stored_names(host: Host, rows: Rows) -> pl.Series:
     """The names as recorded, whatever the display names."""
-    return host.space.metadata["name"].gather(host.space.events.metadata[rows])
+    return host.space.metadata["name"][host.space.events.metadata[rows]]
 
 
 def named(host: Host, rows: Array, *wanted: str) -> Array:
@@ -45,9 +45,7 @@ def metadata_stat(host: Host, name: str, rows: Rows, dtype: DType | None = None)
     entries = space.events.metadata[rows]
     if name not in space.metadata_stats or len(entries) <= space.metadata.height:
         return stat_columns.column(space.metadata_stats, name, entries.astype(np.int64), dtype)
-    return stat_columns.column(space.metadata_stats, name, slice(0, space.metadata.height), dtype).gather(
-        entries
-    )
+    return stat_columns.column(space.metadata_stats, name, slice(0, space.metadata.height), dtype)[entries]
 
 
 def stat(host: Host, name: str, rows: Rows, dtype: DType | None = None) -> pl.Series:
@@ -73,6 +71,18 @@ def having(host: Host, name: str, rows: Array) -> Array:
             space.events.metadata[rows]
         ]
     return np.asarray(rows[present])
+
+
+def on_threads(host: Host, name: str) -> Array:
+    """The host events that have a stat."""
+    space = host.space
+    if name not in space.event_stats and name not in space.metadata_stats:
+        return np.empty(0, np.int64)
+    found = [np.empty(0, np.int64)]
+    for rows in space.batches(layout.lines_of(host, "HOST", "thread")):
+        if name in space.metadata_stats or stat_columns.locate(space.event_stats[name], rows) is not None:
+            found.append(having(host, name, row_numbers(rows)))
+    return np.concatenate(found)
 
 
 def occurrences(host: Host, rows: Rows) -> Array:

@@ -53,11 +53,7 @@ def stat_types(hosts: Sequence[Host]) -> dict[str, tuple[str, DType]]:
 
 def line_column(host: Host, name: str, rows: Rows) -> pl.Series:
     column, line = layout.lines(host)[name], layout.only_line(host.space, rows)
-    return (
-        column.gather(host.space.line_of(rows))
-        if line is None
-        else column.new_from_index(line, row_count(rows))
-    )
+    return column[host.space.line_of(rows)] if line is None else column.new_from_index(line, row_count(rows))
 
 
 def core_column(host: Host, name: str, rows: Rows) -> pl.Series:

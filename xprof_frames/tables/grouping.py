@@ -26,9 +26,7 @@ _SPAN = (pl.col("start_ps").min(), pl.col("end_ps").max())
 def cpu_op_events(host: Host) -> Array:
     """Host events that are XLA:CPU ops. GPU launches name their op too, and are not."""
     space = host.space
-    if "hlo_op" not in space.event_stats and "hlo_op" not in space.metadata_stats:
-        return np.empty(0, np.int64)
-    rows = event_data.having(host, "hlo_op", layout.events_of(host, "HOST", "thread"))
+    rows = event_data.on_threads(host, "hlo_op")
     rows = rows[~stat_columns.has(space.event_stats, "correlation_id", rows)]
     if len(rows) and len(kernels := layout.events_of(host, "GPU", "ops")):
         on_gpu = event_data.stat(host, "program_id", kernels).drop_nulls().unique()
@@ -80,7 +78,7 @@ def _execution_ids(host: Host, ops: pl.DataFrame) -> pl.Series:
     ids = event_data.stat(host, "run_id", rows).reinterpret(signed=True)
     if not ids.has_nulls():
         return ids
-    calls = event_data.having(host, "module_name", layout.events_of(host, "HOST", "thread"))
+    calls = event_data.on_threads(host, "module_name")
     if len(calls):
         callers = links.nearest_cause(host, calls)[rows]
         ids = ids.fill_null(nullable(callers, callers >= 0))
@@ -133,15 +131,8 @@ def _step_lines(host: Host) -> pl.DataFrame:
 @remembered
 def annotations(host: Host) -> pl.DataFrame:
     """The host's step markers: the outermost ones, and of several names the one that covers most time."""
-    threads = layout.events_of(host, "HOST", "thread")
-    rows = next(
-        (
-            rows
-            for name in ("step_num", "step_name", "_r")
-            if len(rows := event_data.having(host, name, threads))
-        ),
-        threads[:0],
-    )
+    candidates = (event_data.on_threads(host, name) for name in ("step_num", "step_name", "_r"))
+    rows = next((rows for rows in candidates if len(rows)), np.empty(0, np.int64))
     markers = event_data.spans(host, rows).with_columns(
         step=_step_numbers(host, rows), name=event_data.stored_names(host, rows).str.replace(r"\s*\d+$", "")
     )

@@ -90,9 +90,11 @@ def lines_where(host: Host, condition: pl.Expr) -> Array:
 
 @remembered
 def _lines_by_kind(host: Host) -> dict[tuple[str | None, str], Array]:
-    table = lines(host).with_row_index().filter(pl.col("events") > 0)
-    groups = table.group_by("core_type", "line_kind").agg("index")
-    return {(core, kind): np.array(rows, np.int64) for core, kind, rows in groups.rows()}
+    groups: dict[tuple[str | None, str], list[int]] = {}
+    for row, (core_type, kind, count) in enumerate(lines(host)["core_type", "line_kind", "events"].rows()):
+        if count:
+            groups.setdefault((core_type, kind), []).append(row)
+    return {key: np.array(rows, np.int64) for key, rows in groups.items()}
 
 
 def lines_of(host: Host, core_type: str, kind: str) -> Array:

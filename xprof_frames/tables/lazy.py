@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from xprof_frames.arrays import Rows, row_count, subset
+from xprof_frames.arrays import Rows, nulls, row_count, subset
 from xprof_frames.tables.host import Host
 from xprof_frames.tables.schema import DType
 
@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 def part_of(frame: pl.DataFrame) -> Part:
     def column(name: str, rows: Rows) -> pl.Series:
-        return frame[name][rows] if name in frame.columns else pl.Series(dtype=pl.Null).clear(row_count(rows))
+        return frame[name][rows] if name in frame.columns else nulls(pl.Null, row_count(rows))
 
     return Part.by_column(slice(0, frame.height), column)
 

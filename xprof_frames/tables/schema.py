@@ -5,6 +5,8 @@ from typing import NamedTuple
 import polars as pl
 from polars.datatypes import DataTypeClass
 
+from xprof_frames.arrays import nulls
+
 DType = pl.DataType | DataTypeClass
 
 
@@ -86,6 +88,6 @@ def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     present = {column.name: column for column in frame}
     columns = []
     for name, dtype in schema.items():
-        column = present[name] if name in present else pl.Series(name, dtype=dtype).clear(frame.height)
+        column = present[name] if name in present else nulls(dtype, frame.height).alias(name)
         columns.append(column if column.dtype == dtype else column.cast(dtype))
     return pl.DataFrame(columns)

@@ -6,7 +6,7 @@ from enum import IntFlag
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import INT64_MAX, Array, Rows, nullable, row_count, take
+from xprof_frames.arrays import INT64_MAX, Array, Rows, nullable, nulls, row_count, take
 from xprof_frames.io.space import UNNAMED, Kind, Stat, Stats, is_text
 from xprof_frames.tables.schema import DType
 
@@ -112,15 +112,15 @@ def values(stat: Stat, dtype: DType) -> pl.Series:
         parts = [np.flatnonzero(groups == group) for group in np.unique(groups)]
         order = np.empty(len(groups), np.int64)
         order[np.concatenate(parts)] = np.arange(len(groups))
-        return pl.concat([values(stat.at(part), dtype) for part in parts]).gather(order)
+        return pl.concat([values(stat.at(part), dtype) for part in parts])[order]
     kind = next(iter(kinds), Kind.NONE)
     if kind == Kind.BYTES and dtype in (pl.Binary, pl.String):
-        blobs = stat.blobs.gather(stat.bits)
+        blobs = stat.blobs[stat.bits]
         return blobs if dtype == pl.Binary else blobs.bin.encode("hex")
     if kind in (Kind.NONE, Kind.BYTES) or dtype == pl.Binary:
-        return pl.Series(dtype=dtype).clear(len(stat.bits))
+        return nulls(dtype, len(stat.bits))
     if kind in _TEXTS:
-        stored = stat.texts.gather(stat.bits)
+        stored = stat.texts[stat.bits]
     else:
         stored = pl.Series(
             stat.bits.view({Kind.DOUBLE: np.float64, Kind.INT64: np.int64}.get(kind, np.uint64))
@@ -152,7 +152,7 @@ def column(stats: Stats, name: str, rows: Rows, dtype: DType | None = None) -> p
     dtype, stat = dtype or WELL_KNOWN[name], stats.get(name)
     positions = locate(stat, rows)
     if stat is None or positions is None:
-        return pl.Series(name, dtype=dtype).clear(row_count(rows))
+        return nulls(dtype, row_count(rows)).alias(name)
     if isinstance(positions, slice) or (present := positions >= 0).all():
         return values(stat.at(positions), dtype).alias(name)
     if stat.kinds_used <= _INTEGERS and dtype in (pl.Int64, pl.UInt64):

@@ -40,7 +40,11 @@ typedef struct {
     Rows rows;
     uint32_t *buckets; /* a symbol's number plus one, or 0 */
     size_t mask;
+    struct {
+        uint32_t plane, number; /* the plane plus one, or 0 */
+    } *small_ids;               /* a short cut past the hashing, for each of two kinds */
 } Symbols;
+enum { SMALL_IDS = 1 << 16 };
 
 HOT uint64_t mix(uint64_t hash, uint64_t word) {
     hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
@@ -94,9 +98,27 @@ HOT int64_t intern(Symbols *symbols, Symbol symbol, const uint8_t *data) {
     return add_symbol(symbols, symbol);
 }
 
-HOT int64_t intern_id(Symbols *symbols, int64_t kind, int64_t plane, uint64_t id) {
+static int64_t intern_any_id(Symbols *symbols, int64_t kind, int64_t plane, uint64_t id) {
     int64_t hash = (int64_t)mix(mix(1, (uint64_t)plane), id);
-    return intern(symbols, (Symbol){kind, plane, (int64_t)id, hash, 0}, NULL);
+    int64_t number = intern(symbols, (Symbol){kind, plane, (int64_t)id, hash, 0}, NULL);
+    if (number < 0) return number;
+    if (!symbols->small_ids && ((Symbol *)symbols->rows.cells)[number].uses > 32)
+        symbols->small_ids = calloc(2 * SMALL_IDS, sizeof *symbols->small_ids);
+    if (symbols->small_ids && id < SMALL_IDS && (uint64_t)plane < UINT32_MAX) {
+        symbols->small_ids[2 * id + (kind > 1)].plane = (uint32_t)plane + 1;
+        symbols->small_ids[2 * id + (kind > 1)].number = (uint32_t)number;
+    }
+    return number;
+}
+
+/* `uses` is only exact where it is `counting`. */
+HOT int64_t intern_id(Symbols *symbols, int64_t kind, int64_t plane, uint64_t id, bool counting) {
+    size_t at = 2 * id + (kind > 1);
+    if (!symbols->small_ids || id >= SMALL_IDS || !symbols->small_ids[at].plane ||
+        symbols->small_ids[at].plane - 1 != plane)
+        return intern_any_id(symbols, kind, plane, id);
+    if (counting) ((Symbol *)symbols->rows.cells)[symbols->small_ids[at].number].uses++;
+    return symbols->small_ids[at].number;
 }
 
 static inline int64_t intern_bytes(Symbols *symbols, int64_t kind, const uint8_t *data, Bytes text) {

@@ -51,7 +51,7 @@ bool outline(Bytes space, Outline *result) {
 }
 
 typedef struct {
-    const uint8_t *data;
+    const uint8_t *data, *limit;
     int64_t plane;
     size_t records; /* events, entries or planes so far: the owner of the next stat */
     Scan *result;
@@ -62,6 +62,13 @@ typedef struct {
 HOT bool scan_stat(Pass *pass, const Output *out, Bytes body) {
     uint64_t id = 0, kind = 0, bits = 0;
     Bytes text = body;
+    /* Writers put fields in order, which the take_ functions expect. The loops read all the rest. */
+    if (take_byte(&body, TAG(1, VARINT), &id) && body.at < body.end) {
+        uint8_t tag = *body.at;
+        if ((tag == TAG(3, VARINT) || tag == TAG(4, VARINT) || tag == TAG(7, VARINT)) &&
+            take_varint(&body, pass->limit, tag, &bits))
+            kind = tag >> 3;
+    }
     EACH_FIELD(field, body) {
         if (field.tag == TAG(1, VARINT)) {
             id = field.value;
@@ -73,11 +80,11 @@ HOT bool scan_stat(Pass *pass, const Output *out, Bytes body) {
             kind = field.tag >> 3, text = field.body;
         }
     }
-    int64_t slot = intern_id(&pass->result->slots, 0, pass->plane, id);
+    int64_t slot = intern_id(&pass->result->slots, 0, pass->plane, id, !out);
     if (!out) return slot >= 0;
     if (kind >= 5) {
         Symbols *symbols = &pass->result->symbols;
-        int64_t symbol = kind == 7 ? intern_id(symbols, 7, pass->plane, bits)
+        int64_t symbol = kind == 7 ? intern_id(symbols, 7, pass->plane, bits, false)
                                    : intern_bytes(symbols, (int64_t)kind, pass->data, text);
         if (symbol < 0) return false;
         bits = (uint64_t)symbol;
@@ -96,6 +103,11 @@ HOT bool scan_stat(Pass *pass, const Output *out, Bytes body) {
 HOT bool scan_event(Pass *pass, const Output *out, Bytes body) {
     uint64_t id = 0, offset = 0, duration = 0;
     bool aggregated = false;
+    take_varint(&body, pass->limit, TAG(1, VARINT), &id);
+    take_varint(&body, pass->limit, TAG(2, VARINT), &offset);
+    take_varint(&body, pass->limit, TAG(3, VARINT), &duration);
+    for (Bytes stat; take_short_bytes(&body, TAG(4, BYTES), &stat);)
+        if (!scan_stat(pass, out, stat)) return false;
     EACH_FIELD(field, body) {
         if (field.tag == TAG(4, BYTES)) {
             if (!scan_stat(pass, out, field.body)) return false;
@@ -109,7 +121,7 @@ HOT bool scan_event(Pass *pass, const Output *out, Bytes body) {
     }
     size_t row = pass->records++;
     if (!out) return true;
-    int64_t symbol = intern_id(&pass->result->symbols, METADATA_SYMBOL, pass->plane, id);
+    int64_t symbol = intern_id(&pass->result->symbols, METADATA_SYMBOL, pass->plane, id, false);
     if (symbol < 0 || row >= out->event_count) return false;
     out->metadata[row] = (uint32_t)symbol;
     out->offsets[row] = (int64_t)offset;
@@ -125,7 +137,9 @@ HOT bool scan_line(Pass *pass, const Output *out, Bytes body) {
     Bytes name = {data, data}, display_name = name;
     EACH_FIELD(field, body) {
         if (field.tag == TAG(4, BYTES)) {
-            if (!scan_event(pass, out, field.body)) return false;
+            do {
+                if (!scan_event(pass, out, field.body)) return false;
+            } while (take_short_bytes(&body, TAG(4, BYTES), &field.body));
             continue;
         }
         switch (field.tag) {
@@ -185,7 +199,7 @@ static bool scan_plane(Pass *pass, const Output *out, Bytes body) {
 
 bool scan(Bytes data, Section section, const Span *spans, size_t count, const Output *output,
           Scan *result) {
-    Pass pass = {data.at, 0, 0, result};
+    Pass pass = {data.at, data.end, 0, 0, result};
     /* A local copy tells the compiler that writing to the arrays cannot change their addresses. */
     const Output copy = output ? *output : (Output){0};
     for (size_t i = 0; i < count; i++) {
@@ -215,6 +229,8 @@ void free_scan(Scan *result) {
     free(result->children.cells);
     free(result->slots.rows.cells);
     free(result->slots.buckets);
+    free(result->slots.small_ids);
+    free(result->symbols.small_ids);
     free(result->symbols.rows.cells);
     free(result->symbols.buckets);
 }

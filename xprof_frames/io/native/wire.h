@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #if defined(__GNUC__)
 #define HOT static inline __attribute__((always_inline))
@@ -44,6 +45,45 @@ HOT bool read_varint(Bytes *in, int most_bytes, uint64_t *value) {
         }
     }
     return false;
+}
+
+/* Reads the field `tag` if it comes next and is a varint of up to 8 bytes, without a loop. It loads
+ * 9 bytes, so `limit` is the end of all data. Otherwise it leaves `in` for read_field. */
+HOT bool take_varint(Bytes *in, const uint8_t *limit, uint8_t tag, uint64_t *value) {
+#if defined(__GNUC__) && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+    if (limit - in->at < 9 || *in->at != tag) return false;
+    uint64_t word;
+    memcpy(&word, in->at + 1, 8);
+    uint64_t stops = ~word & 0x8080808080808080u;
+    if (!stops) return false;
+    const uint8_t *next = in->at + 2 + __builtin_ctzll(stops) / 8;
+    if (next > in->end) return false;
+    word &= stops ^ (stops - 1);
+    word = (word & 0x007f007f007f007fu) | (word & 0x7f007f007f007f00u) >> 1;
+    word = (word & 0x00003fff00003fffu) | (word & 0x3fff00003fff0000u) >> 2;
+    *value = (word & 0x000000000fffffffu) | (word & 0x0fffffff00000000u) >> 4;
+    in->at = next;
+    return true;
+#else
+    return false;
+#endif
+}
+
+/* The same for a field whose value, or length, is one byte. */
+HOT bool take_byte(Bytes *in, uint8_t tag, uint64_t *value) {
+    if (in->end - in->at < 2 || in->at[0] != tag || in->at[1] >= 0x80) return false;
+    *value = in->at[1];
+    in->at += 2;
+    return true;
+}
+
+HOT bool take_short_bytes(Bytes *in, uint8_t tag, Bytes *body) {
+    Bytes rest = *in;
+    uint64_t length;
+    if (!take_byte(&rest, tag, &length) || length > (uint64_t)(rest.end - rest.at)) return false;
+    *body = (Bytes){rest.at, rest.at + length};
+    in->at = body->end;
+    return true;
 }
 
 HOT bool read_fixed(Bytes *in, int size, uint64_t *value) {
