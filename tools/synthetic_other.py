@@ -79,7 +79,8 @@ def gpu_profile(gpus=2, steps=8, layers=4, seed=0, step_markers=True):
         ).astype(np.int64)
         starts = origin + 150 * MICROSECOND + np.cumsum(times + 2 * MICROSECOND, axis=1) - times
         starts[:, -1], times[:, -1] = starts[:, -2] + times[:, -2] - HIDDEN_PS, ALL_REDUCE_PS
-        ids = (np.arange(times.size).reshape(times.shape) * gpus + gpu + 1).astype(np.uint64)
+        every_id = (np.arange(times.size + steps).reshape(steps, -1) * gpus + gpu + 1).astype(np.uint64)
+        copy_ids, ids = every_id[:, 0], every_id[:, 1:]
         entries = {kernel: plane.entry(kernel) for kernel in kernels}
 
         for stream, name, chosen in ((14, "Compute", slice(0, -1)), (15, "Collective", slice(-1, None))):
@@ -108,9 +109,10 @@ def gpu_profile(gpus=2, steps=8, layers=4, seed=0, step_markers=True):
                 ),
             )
         copy = {
+            "correlation_id": copy_ids,
             "memcpy_details": plane.references(
                 ["kind_src:pinned kind_dst:device size:4194304 dest:0 async:1"]
-            )
+            ),
         }
         plane.line(
             "Stream #16(MemcpyH2D)",
@@ -121,6 +123,14 @@ def gpu_profile(gpus=2, steps=8, layers=4, seed=0, step_markers=True):
 
         launches = origin + 20 * MICROSECOND + np.arange(len(ops)) * 4 * MICROSECOND
         link = {"_p": np.arange(steps) * gpus + gpu, "_pt": 5}
+        calls.append(
+            (
+                host.entry("cuMemcpyHtoDAsync"),
+                origin + (8 + gpu) * MICROSECOND,
+                MICROSECOND // 2,
+                {"correlation_id": copy_ids},
+            )
+        )
         calls.append(
             (
                 host.entry("PjRtLoadedExecutable::Execute"),

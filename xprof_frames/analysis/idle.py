@@ -33,7 +33,7 @@ IDLE = Table(
 )
 IDLE_GAPS = Table(
     "idle_gaps",
-    "gap between ops on a device, longest first",
+    "gap between ops on a device, longest first; those of SparseCores, which mostly wait, last",
     "run",
     "host",
     "device",
@@ -162,4 +162,4 @@ def _gaps(host: Host, min_duration_ps: int) -> pl.DataFrame | None:
 
 def idle_gaps(hosts: Sequence[Host], min_duration_ps: int = 0) -> pl.DataFrame:
     gaps = per_host(hosts, IDLE_GAPS, lambda host: _gaps(host, min_duration_ps))
-    return gaps.sort("duration_ps", descending=True, maintain_order=True)
+    return gaps.sort(pl.col("device").str.contains("SparseCore"), -pl.col("duration_ps"), maintain_order=True)

@@ -13,17 +13,51 @@ from xprof_frames.hlo.text import ELEMENTWISE, TRANSCENDENTAL, replica_groups
 from xprof_frames.names import COLLECTIVES
 
 _FREE = frozenset(
-    """parameter constant tuple get-tuple-element bitcast after-all add-dependency opt-barrier domain
-    partition-id replica-id get-dimension-size""".split()
+    [
+        "parameter",
+        "constant",
+        "tuple",
+        "get-tuple-element",
+        "bitcast",
+        "after-all",
+        "add-dependency",
+        "opt-barrier",
+        "domain",
+        "partition-id",
+        "replica-id",
+        "get-dimension-size",
+    ]
 )
 _MOVING = frozenset(
-    """broadcast concatenate copy copy-start dynamic-reshape dynamic-slice dynamic-update-slice gather infeed iota
-    outfeed pad recv reshape reverse rng rng-bit-generator send set-dimension-size slice transpose""".split()
+    [
+        "broadcast",
+        "concatenate",
+        "copy",
+        "copy-start",
+        "dynamic-reshape",
+        "dynamic-slice",
+        "dynamic-update-slice",
+        "gather",
+        "infeed",
+        "iota",
+        "outfeed",
+        "pad",
+        "recv",
+        "reshape",
+        "reverse",
+        "rng",
+        "rng-bit-generator",
+        "send",
+        "set-dimension-size",
+        "slice",
+        "transpose",
+    ]
 )
 _SLICING = ("slice", "dynamic-slice", "gather")
 _GEMM_CALLS = ("__cublas$gemm", "__cublas$lt$matmul", "__hipblas", "__rocblas", "__onednn$matmul")
 _CONVOLUTION_CALLS = ("__cudnn$conv", "__miopen$conv", "__onednn$convolution")
 _MAX_WINDOW = 1 << 20
+_MOST_RECURSION = 30  # deeper programs are costed from the bottom up
 
 
 class Cost(NamedTuple):
@@ -48,6 +82,9 @@ class CostModel:
     def __init__(self, module: Module) -> None:
         self.module = module
         self._of_computation: dict[Computation, Cost] = {}
+        if module.depth > _MOST_RECURSION:
+            for computation in module.callees_first:
+                self._callee(computation)
 
     def cost(self, instruction: Instruction) -> Cost:
         try:
@@ -243,6 +280,6 @@ def collective(instruction: Instruction) -> tuple[int | None, int | None]:
         payload = _bytes(instruction.operands[:1] if opcode.startswith("ragged") else instruction.operands)
     size = 2 if opcode.startswith("collective-permute") else replica_groups(instruction.proto)[1]
     return (
-        payload if payload is not None and payload < 2** 62 else None,
-        size if size and 0 < size < 2** 62 else None,
+        payload if payload is not None and payload < 2**62 else None,
+        size if size and 0 < size < 2**62 else None,
     )

@@ -88,7 +88,7 @@ class Module:
                     f"the HLO proto is corrupt: {stored.name!r} uses the undefined id {error}"
                 ) from None
         self.computations = list(computations.values())
-        self.callees_first = _callees_first(self.computations, limits)
+        self.callees_first, self.depth = _callees_first(self.computations, limits)
         self.by_name = {each.name: each for each in self.instructions()}
 
     def instructions(self) -> Iterator[Instruction]:
@@ -127,8 +127,8 @@ class Module:
         return self._stacks[frame_id]
 
 
-def _callees_first(computations: list[Computation], limits: Limits) -> list[Computation]:
-    """An order in which each computation follows all that it calls. Refuses cycles and absurd nesting."""
+def _callees_first(computations: list[Computation], limits: Limits) -> tuple[list[Computation], int]:
+    """An order in which each computation follows all that it calls, and the depth. Refuses cycles and absurd nesting."""
     callers: dict[Computation, list[Computation]] = {each: [] for each in computations}
     waiting, depth = {}, dict.fromkeys(computations, 1)
     for computation in computations:
@@ -147,4 +147,4 @@ def _callees_first(computations: list[Computation], limits: Limits) -> list[Comp
         raise BadDataError("the HLO computations call each other in a cycle")
     if (deepest := max(depth.values())) > limits.hlo_nesting:
         raise exceeded(f"the HLO computations nest {deepest:,} deep", "hlo_nesting", limits)
-    return order
+    return order, deepest

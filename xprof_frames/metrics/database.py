@@ -28,6 +28,7 @@ _TEXTS = [
     "source_stack",
 ]
 _ESTIMATES = ("estimated_flops", "estimated_read_bytes", "estimated_written_bytes")
+_EXTRAS = ("extra_flops", "extra_model_flops", "extra_bytes")
 _HBM = 1
 _MAX_CHILD_DEPTH = 30  # protobuf parsers refuse messages nested 100 deep
 _READ, _WRITE = OpMetrics.MemoryAccessed.READ, OpMetrics.MemoryAccessed.WRITE
@@ -38,8 +39,8 @@ def op_metrics_db(hosts: Sequence[Host], side: str, *, complete: bool, estimate_
     rows = pl.concat(
         [_rows(host, side, complete).with_columns(host=number) for number, host in enumerate(hosts)]
     )
-    if not estimate_costs:
-        rows = rows.with_columns(pl.lit(None, totals.TOTALS[name]).alias(name) for name in _ESTIMATES)
+    left_out = [*_ESTIMATES * (not estimate_costs), *_EXTRAS * (not complete)]
+    rows = rows.with_columns(pl.lit(None, totals.TOTALS[name]).alias(name) for name in left_out)
     is_offloaded = pl.col("core_type") == "SPARSE_CORE"
     on_top = rows.filter(~is_offloaded | (complete & pl.col("launch_op").is_null()))
     ops = _add_ops(db, on_top)
@@ -126,7 +127,7 @@ def _add_ops(db: OpMetricsDb, rows: pl.DataFrame) -> dict[_Key, OpMetrics]:
     """One op per program and name, summed over devices."""
     key, count = (
         ["hlo_module_id", "name"],
-        pl.when(ops_table.COSTS_PER_EVENT).then("events").otherwise("occurrences"),
+        pl.col("occurrences"),
     )
     exact = {
         f"exact_{name}": ops_table.DERIVED[name].cast(pl.Int128, strict=False) * count

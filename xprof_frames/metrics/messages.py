@@ -162,7 +162,7 @@ def add_rows(db: OpMetricsDb, frame: pl.DataFrame) -> list[OpMetrics]:
         has_source = pl.any_horizontal(pl.col(name).is_not_null() for name in source.values())
         columns.append(pl.when(has_source).then(pl.struct(**source)).alias("source_info"))
     fields = frame.select(columns).with_columns(
-        pl.col(name).clip(0, _UINT32_MAX) for name in present & {"occurrences"}
+        pl.col(name).cast(pl.Int64).clip(0, _UINT32_MAX) for name in present & {"occurrences"}
     )
     fields = fields.select(column.name for column in fields if column.count())
     ops = (

@@ -62,13 +62,10 @@ PS_PER_S = 1e12
 
 
 def group_keys(by: str | Sequence[str], tags: Sequence[str] = ()) -> list[str]:
-    keys = [key for name in ([by] if isinstance(by, str) else by) for key in _ALIASES.get(name, [name])]
-    for key in keys:
-        require(
-            "column",
-            key,
-            [*_ALIASES, *(name for name in OPS.columns if name not in (*_NUMBERS, *_ALIASES)), *tags],
-        )
+    keys = []
+    for name in [by] if isinstance(by, str) else by:
+        require("column", name, dict.fromkeys([*_ALIASES, *OPS.columns, *tags]))
+        keys += _ALIASES.get(name, [f"by_{name}" if name in _NUMBERS else name])  # apart from its own sum
     return list(dict.fromkeys(keys))
 
 
@@ -97,7 +94,9 @@ def op_metrics(
     per_op = {"program_id", "name"} <= set(keys)
     details = [name for name in ("category", "module", *_DETAILS) if per_op and name not in keys]
     of_executions = [
-        key for key in keys if key != "host" and key not in base.DEFINITIONS and key not in DERIVED
+        key.removeprefix("by_")
+        for key in keys
+        if key != "host" and key not in base.DEFINITIONS and key not in DERIVED
     ]
 
     inputs = {
@@ -154,7 +153,7 @@ def op_metrics(
         scope = {} if "scope" in keys else {"scope": DERIVED["scope"]}
         grouped = grouped.with_columns(hlo_module_id="program_id", **scope)
     schema = {
-        name: OPS.schema[name]
+        name: OPS.schema[name.removeprefix("by_")]
         for name in ("run", "core_type", *keys)
         if not (per_op and name == "program_id")
     }

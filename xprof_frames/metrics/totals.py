@@ -14,7 +14,7 @@ from xprof_frames.tables.schema import conform
 
 SUMS = pl.Schema(
     {
-        **dict.fromkeys(["events", "occurrences", "time_ps", "self_time_ps", "min_time_ps"], pl.Int64),
+        **dict.fromkeys(["occurrences", "time_ps", "self_time_ps", "min_time_ps"], pl.Int64),
         **dict.fromkeys(["normalized_time_ps", "dma_stall_ps"], pl.Int64),
         "vdd_energy_j": pl.Float64,
     }
@@ -44,7 +44,7 @@ def _sum_plain(batch: pl.DataFrame) -> pl.DataFrame:
         "self_time_ps": own_times[used],
         "min_time_ps": shortest[used],
     }
-    columns |= dict.fromkeys(["events", "occurrences"], counts[used])
+    columns["occurrences"] = counts[used]
     return pl.DataFrame(columns | dict.fromkeys(["time_ps", "normalized_time_ps"], times[used]))
 
 
@@ -63,7 +63,6 @@ def _sum_batch(batch: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
         .agg(
             *map(exact_sum, ("occurrences", "self_time_ps", "normalized_time_ps")),
             pl.col("min_time_ps").min(),
-            events=pl.len(),
             time_ps=exact_sum("duration_ps"),
             dma_stall_ps=sum_or_null("dma_stall_ps", exact_sum("dma_stall_ps")),
             vdd_energy_j=sum_or_null("vdd_energy_j"),
@@ -129,9 +128,8 @@ def totals(hosts: Sequence[Host], side: str, columns: Sequence[str], by: Sequenc
 
 def total_cost(name: str) -> pl.Expr:
     """A cost over all occurrences of a row of totals, as Int128 for bytes."""
-    count = pl.when(ops_table.COSTS_PER_EVENT).then("events").otherwise("occurrences")
     unit = ops_table.DERIVED[name]
-    return ((unit.cast(pl.Int128) if name == "bytes_accessed" else unit) * count).alias(name)
+    return ((unit.cast(pl.Int128) if name == "bytes_accessed" else unit) * pl.col("occurrences")).alias(name)
 
 
 def combined_sums() -> list[pl.Expr]:

@@ -7,7 +7,7 @@ import polars as pl
 from google.protobuf.message import DecodeError
 
 from xprof_frames import intervals
-from xprof_frames.arrays import Array, Rows, exact_sum, in_threads, row_count, row_numbers
+from xprof_frames.arrays import Array, Rows, exact_sum, in_threads, row_count, row_numbers, subset
 from xprof_frames.metrics import totals
 from xprof_frames.ops import table as ops_table
 from xprof_frames.proto.xplane_pb2 import CoreDetails
@@ -156,8 +156,13 @@ def duty_cycles(host: Host) -> pl.DataFrame:
     space, entries = host.space, slice(0, host.space.metadata.height)
     category = stat_columns.column(space.metadata_stats, "hlo_category", entries)
     is_on_duty = ~category.is_in(_OFF_DUTY).fill_null(False).to_numpy()
-    has_flops = stat_columns.column(space.metadata_stats, "flops", entries).fill_null(0) > 0
-    is_doubtful = ((category == "custom-call") & ~has_flops).fill_null(False).to_numpy()
+    is_call = (category == "custom-call").fill_null(False).to_numpy()
+
+    def has_flops(rows: Array) -> Array:
+        counts = (
+            event_data.stat(host, name, rows).fill_null(0).to_numpy() for name in ("flops", "model_flops")
+        )
+        return np.asarray(np.maximum(*counts) > 0)
 
     def of_chip(planes: list[int]) -> tuple[object, ...]:
         parts = []  # starts, ends, busy, surely busy
@@ -167,10 +172,8 @@ def duty_cycles(host: Host) -> pl.DataFrame:
                 busy = sure = np.full(len(starts), line.endswith("Ops"))
                 if line == "XLA Ops":
                     busy = is_on_duty[space.events.metadata[rows]]
-                    doubtful = is_doubtful[space.events.metadata[rows]]
-                    if "flops" in space.event_stats:
-                        doubtful &= event_data.own_stat(host, "flops", rows).fill_null(0).to_numpy() <= 0
-                    sure = busy & ~doubtful
+                    calls, sure = np.flatnonzero(is_call[space.events.metadata[rows]]), busy.copy()
+                    sure[calls] = has_flops(subset(rows, calls))
                 parts.append((starts, starts + durations, busy, sure))
         if not parts:
             return planes, 0, 0, 0, 0

@@ -30,6 +30,9 @@ DEFINITIONS = pl.Schema(
         # Costs are those of one occurrence.
         **dict.fromkeys(["recorded_flops", "recorded_model_flops", "estimated_flops"], pl.Float64),
         **dict.fromkeys(["recorded_bytes", "estimated_read_bytes", "estimated_written_bytes"], pl.Int64),
+        # What the events of a TPU custom call add to the costs of their metadata.
+        **dict.fromkeys(["extra_flops", "extra_model_flops"], pl.Float64),
+        "extra_bytes": pl.Int64,
         **dict.fromkeys(["payload_bytes", "group_size"], pl.Int64),
         "memory_breakdown": pl.Binary,
         "is_counted": pl.Boolean,  # by XProf

@@ -40,13 +40,14 @@ OPS = Table(
 )
 
 
+def _recorded(cost: str) -> pl.Expr:
+    of_metadata, of_event = pl.col(f"recorded_{cost}"), pl.col(f"extra_{cost}")
+    return pl.coalesce(of_metadata + of_event, of_metadata, of_event)
+
+
 def _derived() -> dict[str, pl.Expr]:
     name, category = pl.col("name"), pl.col("category")
-    flops, model_flops, recorded_bytes = (
-        pl.col("recorded_flops"),
-        pl.col("recorded_model_flops"),
-        pl.col("recorded_bytes"),
-    )
+    flops, model_flops, recorded_bytes = map(_recorded, ("flops", "model_flops", "bytes"))
     estimated_bytes = pl.col("estimated_read_bytes") + pl.col("estimated_written_bytes")
     is_recorded = flops.is_not_null() | recorded_bytes.is_not_null()
     is_estimated = (flops.is_null() & pl.col("estimated_flops").is_not_null()) | (
@@ -70,7 +71,7 @@ def _derived() -> dict[str, pl.Expr]:
         .then(pl.lit("copy"))
         .otherwise(pl.lit("compute")),
         "flops": flops.fill_null(pl.col("estimated_flops")),
-        "model_flops": pl.when((model_flops > 0) | COSTS_PER_EVENT)
+        "model_flops": pl.when(model_flops > 0)
         .then(model_flops)
         .otherwise(flops.fill_null(pl.col("estimated_flops"))),
         "bytes_accessed": recorded_bytes.fill_null(estimated_bytes),
@@ -83,10 +84,6 @@ def _derived() -> dict[str, pl.Expr]:
     }
 
 
-# A TPU custom call's costs are those of the whole event, even an aggregated one.
-COSTS_PER_EVENT = (
-    (pl.col("category") == "custom-call") & pl.col("core_type").str.ends_with("_CORE")
-).fill_null(False)
 DERIVED = _derived()  # from the columns of a definition
 COSTS = ("flops", "model_flops", "bytes_accessed")
 
@@ -124,8 +121,7 @@ def definition_column(host: Host, side: str, name: str) -> pl.Series:
 def column(host: Host, side: str, batch: pl.DataFrame, name: str) -> pl.Series:
     """Any column of `ops`, or of a definition, for some executions."""
     if name in COSTS and "occurrences" in batch.columns:
-        per_event = ops_of(host.whole, side).definitions.select(COSTS_PER_EVENT).to_series()[batch["op"]]
-        count = pl.when(pl.lit(per_event)).then(1).otherwise("occurrences")
+        count = base.execution_column(batch, "occurrences")
         unit = pl.lit(definition_column(host, side, name)[batch["op"]])
         return batch.select(
             saturate(unit.cast(pl.Int128) * count) if name == "bytes_accessed" else unit * count

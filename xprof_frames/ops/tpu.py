@@ -120,14 +120,13 @@ def _batch(host: Host, rows: Rows, is_sparse_core: bool) -> _Batch:
 def _definitions(host: Host, examples: Array) -> pl.DataFrame:
     space = host.space
     described = describe_entries(host, space.events.metadata[examples].astype(np.int64))
-    # A custom call's own costs add to those of its metadata.
+    is_call = pl.col("category") == "custom-call"
     own_costs = [
-        pl.when((pl.col("category") == "custom-call") & pl.lit(own).is_not_null())
-        .then(pl.col(name).fill_null(0) + own)
-        .otherwise(name)
-        .alias(name)
+        pl.when(is_call)
+        .then(event_data.own_stat(host, stat, examples))
+        .alias(name.replace("recorded", "extra"))
         for name, stat in _COSTS.items()
-        if (own := event_data.own_stat(host, stat, examples)).count()
+        if stat in space.event_stats
     ]
     places = layout.lines(host).select("plane_row", "device", "core_type")[space.line_of(examples)]
     return described.hstack(places).with_columns(

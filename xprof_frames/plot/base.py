@@ -1,5 +1,6 @@
 """What the charts share: units, labels, and the chart of an empty answer."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -34,11 +35,16 @@ def need(frame: pl.DataFrame, answer: str, *columns: str, one_run: bool = True) 
         )
 
 
+def _inert(text: str) -> str:
+    """Altair puts data in a script element unescaped, so a zero-width space defuses what could end it."""
+    return re.sub(r"(?i)<(?=/|!--|script)", "<\u200b", units.printable(text))
+
+
 def chart(frame: pl.DataFrame, title: str | None = None, **properties: Any) -> Any:
     """Names from a profile only ever stand in the data, never in a field name or an expression."""
     alt = altair()
     rows = [
-        {name: units.printable(value) if isinstance(value, str) else value for name, value in row.items()}
+        {name: _inert(value) if isinstance(value, str) else value for name, value in row.items()}
         for row in frame.to_dicts()
     ]
     return alt.Chart({"values": rows}).properties(

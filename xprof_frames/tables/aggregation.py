@@ -8,12 +8,16 @@ import polars as pl
 from xprof_frames.arrays import Array, exact_sum, number_distinct
 from xprof_frames.io import reshape
 from xprof_frames.io.space import Events, Stats
-from xprof_frames.tables import event_data, grouping, layout
+from xprof_frames.tables import event_data, grouping, layout, stat_columns
 from xprof_frames.tables.building import stat_from
 from xprof_frames.tables.edits import with_stat
 from xprof_frames.tables.host import Host
 
-_COSTS = ["flops", "model_flops", "bytes_accessed"]
+_COSTS = [
+    "flops",
+    "model_flops",
+    "bytes_accessed",
+]  # per occurrence, so events that differ in them stay apart
 
 
 def aggregate(host: Host) -> Host:
@@ -35,15 +39,14 @@ def aggregate(host: Host) -> Host:
             event_data.own_stat(host, name, rows)
             for name in ("min_duration_ps", "dma_stall_duration_ps", "vdd_energy_j", "Time Scale Multiplier")
         ),
-        *(
-            event_data.own_stat(host, name, rows).fill_null(0)
-            + event_data.metadata_stat(host, name, rows).fill_null(0)
-            for name in _COSTS
-        ),
+        *(event_data.own_stat(host, name, rows).cast(pl.Int64, strict=False) for name in _COSTS),
         group_id=grouping.step_column(host, rows),
         count=event_data.occurrences(host, rows),
         group=number_distinct(
-            space.line_of(rows), space.events.metadata[rows], grouping.grouping(host).steps[rows]
+            space.line_of(rows),
+            space.events.metadata[rows],
+            grouping.grouping(host).steps[rows],
+            *stat_columns.fingerprints(space.event_stats, _COSTS, rows),
         )[0],
     )
     scale = pl.col("Time Scale Multiplier")
@@ -53,7 +56,7 @@ def aggregate(host: Host) -> Host:
         .agg(
             pl.col("row", "group_id").first(),
             *map(exact_sum, ("duration", "self_duration_ps", "count")),
-            pl.col(_COSTS).sum(),
+            pl.col(_COSTS).first(),
             pl.col("min_duration_ps").fill_null(pl.col("duration")).min(),
             *(
                 pl.when(pl.col(name).count() > 0).then(pl.col(name).sum()).alias(name)
@@ -79,15 +82,6 @@ def _with_totals(host: Host, totals: pl.DataFrame, other_lines: Array, op_lines:
         totals["duration"],
         True,
     )
-    # A custom call's costs count once per event, so its own stats make up the rest.
-    is_call = event_data.metadata_stat(host, "hlo_category", firsts) == "custom-call"
-    totals = totals.with_columns(
-        pl.when(is_call)
-        .then(pl.col(name) - event_data.metadata_stat(host, name, firsts).fill_null(0))
-        .cast(pl.Int64, strict=False)
-        .alias(name)
-        for name in _COSTS
-    )
     is_first = np.zeros(len(events), bool)
     is_first[firsts] = True
     stats: Stats = {
@@ -95,6 +89,8 @@ def _with_totals(host: Host, totals: pl.DataFrame, other_lines: Array, op_lines:
     }
     for column in totals.drop("group", "row", "duration", "count"):
         stats = with_stat(stats, column.name, stat_from(column, firsts))
+    markers = layout.events_of(host, "TENSOR_CORE", "steps")
+    stats = with_stat(stats, "group_id", stat_from(grouping.step_column(host, markers), markers))
     kept = is_first.copy()
     kept[space.rows_of(other_lines)] = True if host.kept is None else host.kept[space.rows_of(other_lines)]
     planes, lines = layout.visible(host)

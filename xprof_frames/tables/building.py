@@ -109,17 +109,24 @@ def _stat_name(column: str) -> str:
 
 def _space(events: pl.DataFrame) -> Space:
     def first_alike(*columns: str) -> pl.Expr:
-        return pl.int_range(pl.len()).min().over(columns).rank("dense").cast(pl.Int64) - 1
+        return pl.col("\0row").min().over(columns).rank("dense").cast(pl.Int64) - 1
 
     stats = [name for name in events.columns if name not in EVENTS.columns and not name.startswith("tag_")]
     on_tpu = pl.col("plane").str.starts_with("/device:TPU:")
     shared = [name for name in stats if name in _OF_TPU_METADATA]
-    events = events.with_columns(pl.when(on_tpu).then(name).alias(f"\0{name}") for name in shared)
+    events = events.with_row_index("\0row").with_columns(
+        pl.when(on_tpu).then(name).alias(f"\0{name}") for name in shared
+    )
     events = events.with_columns(
         **{"\0plane": first_alike("plane"), "\0line": first_alike("plane", "line_id", "line")}
     )
-    events = events.sort("\0plane", "\0line", maintain_order=True).with_columns(
-        first_alike("plane", "name", "long_name", *(f"\0{name}" for name in shared)).alias("\0entry")
+    events = (
+        events.sort("\0plane", "\0line", maintain_order=True)
+        .drop("\0row")
+        .with_row_index("\0row")
+        .with_columns(
+            first_alike("plane", "name", "long_name", *(f"\0{name}" for name in shared)).alias("\0entry")
+        )
     )
     planes, lines, entries = (
         events.filter(pl.col(f"\0{key}").is_first_distinct()) for key in ("plane", "line", "entry")

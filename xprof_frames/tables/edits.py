@@ -43,7 +43,11 @@ def set_stat(host: Host, name: str, rows: Array, values: pl.Series) -> Host:
     return host.edited(
         replace(
             host.space,
-            event_stats=with_stat(host.space.event_stats, name, stat_from(values.alias(name), rows)),
+            event_stats=with_stat(
+                host.space.event_stats,
+                name,
+                stat_from(values.alias(stat_columns.column_name(name, ())), rows),
+            ),
         )
     )
 

@@ -206,16 +206,28 @@ def grouping(host: Host) -> Grouping:
         for rows in host.space.batches(np.flatnonzero(plane_of_line == plane)):
             steps[rows] = _steps_by_time(host, rows, leaders.get(plane, leaders[of_chip[chips[plane]]]))
 
+    if len(totals := np.flatnonzero(host.space.events.aggregated)):  # these have no time, and name their step
+        groups = event_data.stat(host, "group_id", marked["event_id"].to_numpy())
+        step_of = dict(zip(groups, marked["step"], strict=True))
+        named = event_data.stat(host, "group_id", totals).replace(
+            {k: v for k, v in step_of.items() if k is not None}
+        )
+        steps[totals] = named.fill_null(_NO_STEP).to_numpy()
+
     found = pl.concat([each.select(_WINDOWS.names()).cast(_WINDOWS) for each in windows])
     return Grouping(_on_device_clock(host, found, steps).sort("device", "step"), steps)
 
 
 def _annotated_windows(host: Host, work: pl.DataFrame) -> pl.DataFrame:
-    """As in XProf: the annotation where it includes the device's work, else the span of that work."""
+    """As in XProf: the span of the device's work, or on a CPU the annotation that includes it."""
     markers = annotations(host).select("step", marker_start="start_ps", marker_end="end_ps")
     if not _work(host).height:
         return annotations(host).with_columns(device=None)
-    includes = (pl.col("marker_start") <= pl.col("start_ps")) & (pl.col("end_ps") <= pl.col("marker_end"))
+    includes = (
+        (pl.col("marker_start") <= pl.col("start_ps"))
+        & (pl.col("end_ps") <= pl.col("marker_end"))
+        & pl.col("device").str.starts_with("CPU")
+    )
     return (
         work.group_by("device", "step")
         .agg(*_SPAN)

@@ -3,6 +3,8 @@
 Polars marks `register_io_source` as unstable, so this is the only place that uses it.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from xprof_frames.tables.schema import DType
 
 BATCH_ROWS = 1 << 17
 _BATCH_CELLS = 1 << 22
+_PASSES = "\0passes"
 
 
 class Part(NamedTuple):
@@ -48,32 +51,32 @@ def scan(hosts: Sequence[Host], schema: pl.Schema, parts: Callable[[Host], Itera
         names: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: object
     ) -> Iterator[pl.DataFrame]:
         wanted = names or (list(schema) if names is None else ["run"])
-        chosen, condition = split_predicate(hosts, predicate)
+        # With a limit too, the predicate applies to the first rows alone, of whichever hosts.
+        chosen, condition = split_predicate(hosts, predicate) if limit is None else (hosts, predicate)
         tested = list(dict.fromkeys(condition.meta.root_names())) or ["run"] if condition is not None else []
-        size = min(BATCH_ROWS, max(_BATCH_CELLS // len(wanted), 1024), limit or BATCH_ROWS)
-        produced = 0
-        for host in chosen:
+        size = min(BATCH_ROWS, max(_BATCH_CELLS // len(wanted), 1024))
+        yield pl.DataFrame(schema={name: schema[name] for name in wanted})
+        for host, part, rows in _pieces(chosen, parts, limit):
             constants = dict.fromkeys(tags) | host.constants
-            for part in parts(host):
-                for rows in _batches(part.rows, size if condition is None else BATCH_ROWS):
-                    if condition is not None:
-                        passes = _build(part, rows, tested, schema, constants).with_columns(
-                            **{_PASSES: condition}
-                        )
-                        rows = subset(rows, passes[_PASSES].arg_true().to_numpy().astype(np.int64))
-                    for batch in _batches(rows, size):
-                        frame = _build(part, batch, wanted, schema, constants)
-                        yield frame if limit is None else frame.head(limit - produced)
-                        produced += frame.height
-                        if limit is not None and produced >= limit:
-                            return
-        if not produced:
-            yield pl.DataFrame(schema={name: schema[name] for name in wanted})
+            if condition is not None:
+                passes = _build(part, rows, tested, schema, constants).with_columns(**{_PASSES: condition})
+                rows = subset(rows, passes[_PASSES].arg_true().to_numpy().astype(np.int64))
+            for batch in _batches(rows, size):
+                yield _build(part, batch, wanted, schema, constants)
 
     return register_io_source(source, schema=schema)
 
 
-_PASSES = "\0passes"
+def _pieces(
+    hosts: Sequence[Host], parts: Callable[[Host], Iterable[Part]], limit: int | None
+) -> Iterator[tuple[Host, Part, Rows]]:
+    for host in hosts:
+        for part in parts(host):
+            for rows in _batches(part.rows, BATCH_ROWS):
+                if limit is not None and (limit := limit - row_count(rows)) <= 0:
+                    yield host, part, subset(rows, np.arange(row_count(rows) + limit))
+                    return
+                yield host, part, rows
 
 
 def _batches(rows: Rows, size: int) -> Iterator[Rows]:
@@ -120,7 +123,7 @@ def split_predicate(
     if on_hosts:
         passing = pl.DataFrame([host.constants for host in hosts], schema).with_row_index().filter(on_hosts)
         hosts = [hosts[index] for index in passing["index"]]
-    return hosts, pl.all_horizontal(on_rows) if on_rows else None
+    return hosts, functools.reduce(operator.and_, on_rows) if on_rows else None
 
 
 def _conjuncts(predicate: pl.Expr) -> list[pl.Expr]:

@@ -118,17 +118,12 @@ def eager_events(host: Host) -> Array:
     """Per event, whether TensorFlow ran it op by op: by its stat, or else as XProf derives it."""
     everything = slice(0, len(host.space.events))
     recorded = event_data.own_stat(host, "is_eager", everything).fill_null(0).to_numpy() != 0
-    executes = event_data.named(
-        host, layout.events_of(host, "HOST", "thread"), "EagerExecute", "EagerKernelExecute"
-    )
+    executes = event_data.named(host, layout.events_of(host, "HOST", "thread"), "EagerExecute")
     if not len(executes) or layout.is_grouped(host):
         return recorded
-    # EagerKernelExecute says whether it runs a function; in some versions only its caller does.
-    is_function = event_data.own_stat(host, "is_func", executes, pl.Int64)
-    telling = executes[is_function.is_not_null().to_numpy()]
     by_op = np.zeros(len(recorded) + 1, bool)
-    by_op[telling] = is_function.drop_nulls().to_numpy() == 0
+    by_op[executes] = event_data.own_stat(host, "is_func", executes, pl.Int64).fill_null(1).to_numpy() == 0
     is_op = host.space.metadata["name"].str.contains(r"^[^:]+:[A-Z_]\w*$").fill_null(False).to_numpy()
     is_marked = is_op[host.space.events.metadata]
     is_marked[layout.events_of(host, "GPU", "ops")] = True
-    return np.where(is_marked, by_op[nearest_cause(host, telling)], recorded)
+    return np.where(is_marked, by_op[nearest_cause(host, executes)], recorded)

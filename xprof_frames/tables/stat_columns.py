@@ -150,18 +150,18 @@ def locate(stat: Stat | None, rows: Rows) -> Rows | None:
 def column(stats: Stats, name: str, rows: Rows, dtype: DType | None = None) -> pl.Series:
     """One stat of these owners. `dtype` may be left out for a well-known stat."""
     dtype, stat = dtype or WELL_KNOWN[name], stats.get(name)
-    positions = locate(stat, rows)
+    positions, label = locate(stat, rows), column_name(name, ())
     if stat is None or positions is None:
-        return nulls(dtype, row_count(rows)).alias(name)
+        return nulls(dtype, row_count(rows)).alias(label)
     if isinstance(positions, slice) or (present := positions >= 0).all():
-        return values(stat.at(positions), dtype).alias(name)
+        return values(stat.at(positions), dtype).alias(label)
     if stat.kinds_used <= _INTEGERS and dtype in (pl.Int64, pl.UInt64):
         return nullable(
             stat.bits[positions].view(np.int64 if dtype == pl.Int64 else np.uint64), present
-        ).alias(name)
+        ).alias(label)
     return take(
         values(stat.at(positions[present]), dtype), np.where(present, np.cumsum(present) - 1, -1)
-    ).alias(name)
+    ).alias(label)
 
 
 def has(stats: Stats, name: str, rows: Rows) -> Array:

@@ -1,0 +1,66 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(wildcard xprof_frames/io/native/*)
+FUZZ_SECONDS ?= 600
+FUZZ_FLAGS = build/corpus/$* -max_total_time=$(FUZZ_SECONDS) -timeout=20 -artifact_prefix=build/
+
+.PHONY: demo test lint test-slow test-sanitized benchmark docs protos fuzz
+.SECONDARY:
+
+demo: .venv/has-base
+	$(BIN)/xprof-frames ops --example --top 8
+
+test: .venv/has-test
+	$(BIN)/python -m pytest -q -n auto
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Services, the browser, notebooks and installs. Needs Chromium on the PATH.
+test-slow: .venv/has-dev
+	$(BIN)/python -m pytest -q -n auto -m slow
+
+# The scanner's tests on a copy of the package that is built with the sanitizers. Needs GCC.
+test-sanitized: .venv/has-dev
+	rm -rf build/sanitized
+	XPROF_FRAMES_SANITIZE=1 $(BIN)/python setup.py -q build --force --build-base build/sanitized --build-lib build/sanitized/lib
+	cp -r conftest.py pyproject.toml tests tools build/sanitized/lib
+	cd build/sanitized/lib && nm -D xprof_frames/io/_native*.so | grep -q __asan_ && \
+	  LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+	  $(CURDIR)/$(BIN)/python -m pytest -q -n auto tests/test_scanner.py
+
+benchmark: .venv/has-dev
+	$(BIN)/python -m benchmarks $(SUITES)
+
+docs: .venv/has-dev
+	$(BIN)/python -m tools.generate_docs
+
+# An old protoc, since its output also loads in old protobuf runtimes. Needs Python 3.11 or 3.12.
+protos:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/pip install -q grpcio-tools==1.62.3 "setuptools<80"
+	.venv-protoc/bin/python -m grpc_tools.protoc -Ixprof_frames/proto=proto --python_out=. --pyi_out=. proto/*.proto
+
+# Needs Clang and its sanitizer runtime.
+fuzz: fuzz-scanner fuzz-riegeli fuzz-shapes fuzz-op_names
+
+fuzz-scanner: fuzz-%: build/corpus
+	clang -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all fuzz/scanner.c xprof_frames/io/native/scan.c -o build/fuzz-scanner
+	build/fuzz-scanner $(FUZZ_FLAGS) -max_len=20000
+
+fuzz-%: build/corpus
+	$(BIN)/python -m fuzz.parsers $* $(FUZZ_FLAGS)
+
+build/corpus: .venv/has-dev
+	$(BIN)/pip install -q atheris
+	$(BIN)/python -m fuzz.seeds $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install -q -e ".$(if $(filter-out base,$*),[$*])"
+	touch $@

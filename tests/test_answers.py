@@ -1,0 +1,473 @@
+"""Each answer on profiles with planted truths."""
+
+import polars as pl
+import pytest
+
+import xprof_frames as xf
+from tests.spaces import (
+    Unsigned,
+    event,
+    every_profile,
+    gpu,
+    ignore_warnings,
+    lookup,
+    main_cores,
+    op,
+    plane,
+    profile,
+    rows,
+    synthetic,
+    threads,
+    tpu,
+)
+from tools import synthetic_other, synthetic_tpu
+from tools.synthetic_tpu import Job
+
+US = 10**6
+PARTS = ["compute_ps", "exposed_collective_ps", "exposed_copy_ps", "idle_ps"]
+
+
+def done(name, start, duration, of):
+    kind = name.split(".")[0]
+    return event(
+        f"%{name} = f32[] {kind}(f32[] %{of})",
+        start,
+        duration,
+        display=name,
+        meta={"hlo_category": kind, "program_id": 1, "symbol_id": 9},
+    )
+
+
+# An all-gather runs from 10 to 60, hidden from 12 to 50. A loop holds an all-reduce. A copy ends the step.
+STEP = [
+    op("all-gather-start.3", 10, 2, "all-gather-start"),
+    op("dot", 12, 38),
+    done("all-gather-done.8", 50, 10, of="all-gather-start.3"),
+    op("while", 70, 20, "while"),
+    op("all-reduce.1", 75, 7, "all-reduce"),
+    op("copy-done", 90, 4, "copy-done"),
+]
+
+
+def test_idle_counts_overlapping_streams_once():
+    found = profile(
+        gpu(
+            [event("a", 0, 60, tf_op="a:A"), event("b", 90, 10, tf_op="b:B")],
+            [event("c", 10, 60, tf_op="c:C")],
+        ),
+        gpu(number=1),
+    )
+    assert rows(
+        found.idle(),
+        "device",
+        "is_traced",
+        "total_time_ps",
+        "busy_time_ps",
+        "idle_time_ps",
+        "xprof_idle_time_ps",
+    ) == [
+        ("GPU:0", True, 100, 80, 20, 0),
+        ("GPU:1", False, None, None, None, None),
+    ]
+
+
+def test_a_step_splits_exactly():
+    steps = profile(tpu(*STEP, lines={"Steps": [event("7", 0, 100)]})).steps()
+    assert rows(steps, "step", "source", "duration_ps", *PARTS) == [
+        (7, "steps_line", 100, 38 + 13, 2 + 10 + 7, 4, 26)
+    ]
+
+
+def test_overlap_pairs_start_and_done():
+    columns = [
+        "total_time_ps",
+        "collective_ps",
+        "hidden_collective_ps",
+        "exposed_collective_ps",
+        "copy_ps",
+        "exposed_copy_ps",
+        "idle_ps",
+    ]
+    assert rows(profile(tpu(*STEP)).overlap(), *columns) == [(84, 57, 38, 19, 4, 4, 10)]
+
+
+def test_a_transfer_that_only_the_async_line_shows():
+    found = profile(
+        tpu(op("dot", 0, 50), lines={"Async XLA Ops": [op("all-reduce-start", 30, 50, "all-reduce-start")]})
+    )
+    assert rows(found.overlap(), "hidden_collective_ps", "exposed_collective_ps") == [(20, 30)]
+    assert rows(found.collectives(), "kind", "time_ps", "exposed_time_ps") == [("all-reduce", 50, 30)]
+
+
+def test_a_gpu_collective_that_is_partly_hidden():
+    found, time, hidden = (
+        xf.example("synthetic_gpu"),
+        synthetic_other.ALL_REDUCE_PS,
+        synthetic_other.HIDDEN_PS,
+    )
+    assert (
+        rows(found.overlap(), "hidden_collective_ps", "exposed_collective_ps", "exposed_copy_ps")
+        == [(8 * hidden, 8 * (time - hidden), 8 * 90 * US)] * 2
+    )
+    rate = 2 * 4096**2 / (time / 1e12)
+    columns = ["payload_bytes", "group_size", "exposed_time_ps", "algorithm_bytes_per_s", "bus_bytes_per_s"]
+    assert rows(found.collectives(), *columns) == [
+        pytest.approx((2 * 4096**2, 2, 16 * (time - hidden), rate, rate))
+    ]
+
+
+def test_hidden_and_exposed_collectives_on_a_tpu():
+    reduce, gather = synthetic(Job(noise=0, steps=2)).collectives().rows(named=True)
+    assert reduce["exposed_time_ps"] == reduce["time_ps"] == 8 * synthetic_tpu.TRANSFER_PS["all-reduce"]
+    assert gather["exposed_time_ps"] < 0.01 * gather["time_ps"]
+    assert [
+        each["bus_bytes_per_s"] / each["algorithm_bytes_per_s"] for each in (reduce, gather)
+    ] == pytest.approx([2 * 3 / 4, 3 / 4])
+    assert reduce["payload_bytes"] == gather["payload_bytes"] == synthetic_tpu.TENSOR_BYTES
+
+
+@ignore_warnings
+@every_profile
+def test_the_parts_always_add_up(path):
+    found = xf.read(path)
+    for frame, total in ((found.steps(), "duration_ps"), (found.overlap(), "total_time_ps")):
+        assert (
+            frame.filter((pl.sum_horizontal(PARTS) != pl.col(total)) | (pl.min_horizontal(PARTS) < 0)).height
+            == 0
+        )
+    gaps = lookup(
+        found.idle_gaps().group_by("device").agg(pl.col("duration_ps").sum()), "device", "duration_ps"
+    )
+    assert gaps == lookup(found.idle().filter(pl.col("idle_time_ps") > 0), "device", "idle_time_ps")
+
+
+def test_each_source_of_steps_finds_the_same_ops():
+    marked = synthetic(Job(steps=4))
+    annotated = xf.from_events(marked.events.filter(pl.col("line") != "Steps"))
+    bare = synthetic(Job(steps=4, step_markers=False))
+    for found, source in ((marked, "steps_line"), (annotated, "annotation"), (bare, "module")):
+        assert rows(found.steps().filter(device="TPU:1"), "step", "source", "ops") == [
+            (step, source, 49) for step in range(4)
+        ]
+        assert found.sql(
+            "select step, count(*) from ops where side = 'device' group by step order by step"
+        ).rows() == [(step, 4 * 51) for step in range(4)]
+
+
+def test_kernels_follow_their_launch_and_not_the_clock():
+    calls = [event("train", 100 * n, 90, step_num=5 + n) for n in range(2)] + [
+        event("launch", 100 * n + 10, 5, correlation_id=n) for n in range(2)
+    ]
+    found = profile(
+        threads(calls),
+        gpu([event("late", 150, 100, correlation_id=0), event("later", 250, 30, correlation_id=1)]),
+    )
+    assert rows(found.steps(), "step", "start_ps", "duration_ps", "period_ps") == [
+        (5, 150, 100, 100),
+        (6, 250, 30, None),
+    ]
+    assert lookup(found.events.filter(device="GPU:0"), "name", "step") == {"late": 5, "later": 6}
+
+
+def test_modules_follow_their_run_id():
+    calls = [event("train", 0, 20, step_num=3), event("DoEnqueueProgram", 5, 5, run_id=8, device_ordinal=0)]
+    found = profile(
+        threads(calls),
+        tpu(op("a", 110, 10), lines={"XLA Modules": [event("m(1)", 100, 50, run_id=Unsigned(8))]}),
+    )
+    assert rows(found.steps(), "step", "source", "duration_ps", "compute_ps") == [(3, "annotation", 50, 10)]
+
+
+def test_gpu_steps_with_no_markers():
+    found = xf.read(synthetic_other.gpu_profile(steps=5, step_markers=False))
+    for each in (found, xf.from_events(found.events.filter(plane_kind="device"))):
+        assert rows(each.steps().filter(device="GPU:1"), "step", "source", "ops") == [
+            (step, "module", 9) for step in range(5)
+        ]
+
+
+def test_warm_up_and_cut_off_steps():
+    lengths, counts = [300, 200, 100, 100, 200, 100, 100, 40], [4, 4, 4, 4, 4, 4, 4, 1]
+    ops = [op("a", 1000 * n + k, 1) for n, count in enumerate(counts) for k in range(count)]
+    found = profile(
+        tpu(*ops, lines={"Steps": [event(str(n), 1000 * n, length) for n, length in enumerate(lengths)]})
+    )
+    assert [found.steps().filter(flag)["step"].to_list() for flag in ("is_warmup", "is_cut_off")] == [
+        [0, 1],
+        [7],
+    ]
+    assert "median 100 ps, p90 160 ps over 5 steady of 8" in found.summary()
+
+
+def test_calls():
+    inner = {"tf_op": "f/layer/x/add:"}
+    ops = [
+        each
+        for n in range(3)
+        for each in (
+            op("a.1", 100 * n, 10 + n, meta=inner),
+            op("b.1", 100 * n + 20, 5, meta={"tf_op": "f/layer/mul:"}),
+        )
+    ]
+    found = profile(
+        tpu(*ops, lines={"XLA Modules": [event("jit_f(1)", 100 * n, 30 + 10 * n) for n in range(3)]})
+    )
+    columns = ["kind", "name", "count", "median_ps", "p90_ps", "min_ps", "max_ps"]
+    assert rows(found.calls(r"^a\."), *columns) == [("op", "a.1", 3, 11, 11, 10, 12)]
+    assert rows(found.calls("jit"), *columns) == [("module", "jit_f", 3, 40, 48, 30, 50)]
+    assert rows(found.calls("layer", each=True), "name", "start_ps", "time_ps") == [
+        ("f/layer", 100 * n, 15 + n) for n in range(3)
+    ]
+    assert rows(xf.example("synthetic_gpu").calls("xmma"), "count") == [(2 * 8 * 4,)]
+    with pytest.raises(xf.UsageError, match=r"not a regular expression.*Available ops: a.1, b.1"):
+        found.calls("*(")
+
+
+def test_idle_gaps():
+    modules = [event("m(1)", 0, 50), event("m(1)", 200, 50)]
+    host = threads([event("main", 0, 300), event("load batch", 60, 120), event("blip", 124, 2)])
+    found = profile(
+        tpu(op("a", 0, 10), op("b", 15, 35), op("a", 200, 10), lines={"XLA Modules": modules}), host
+    )
+    columns = ["start_ps", "duration_ps", "op_before", "op_after", "inside_module", "host_activity"]
+    assert rows(found.idle_gaps(), *columns) == [
+        (50, 150, "b", "a", False, "load batch"),
+        (10, 5, "a", "b", True, "main"),
+    ]
+    assert found.idle_gaps(min_duration_ps=6).height == 1
+
+
+def test_a_late_rank_is_found_behind_a_clock_skew():
+    found = synthetic(Job(hosts=3, chips=2, noise=0, late_chip={3: 80 * US}, clock_ahead={2: 900 * US}))
+    late = found.stragglers()
+    assert rows(late.head(1), "host", "device", "times_last", "mean_late_ps") == [
+        ("host1", "TPU:1", 8, 80 * US)
+    ]
+    assert late["times_last"].sum() == 8
+    assert lookup(late, "host", "clock_offset_ps") == {"host0": 0, "host1": 0, "host2": 900 * US}
+    assert rows(found.stragglers("host").head(1), "host", "mean_late_ps") == [("host1", 80 * US)]
+
+
+def test_stragglers_when_one_device_missed_the_first_collective():
+    first = tpu(*(op("all-reduce", 1000 * n, 100, "all-reduce") for n in range(4)))
+    second = tpu(*(op("all-reduce", 1000 * n + 30, 70, "all-reduce") for n in range(1, 4)), number=1)
+    assert rows(profile(first, second).stragglers(), "device", "compared", "times_last", "mean_late_ps") == [
+        ("TPU:1", 3, 3, 30),
+        ("TPU:0", 3, 0, None),
+    ]
+
+
+def test_stragglers_by_steps():
+    chips = [
+        tpu(
+            *(op("a", 100 * n, 10) for n in range(3)),
+            number=c,
+            lines={"Steps": [event(str(n), 100 * n, 50 + 9 * c) for n in range(3)]},
+        )
+        for c in range(2)
+    ]
+    assert rows(profile(*chips).stragglers().head(1), "device", "basis", "times_last", "mean_late_ps") == [
+        ("TPU:1", "steps", 3, 9)
+    ]
+
+
+def test_kernels():
+    details = [
+        "regs:12 static_shared:3 dynamic_shared:4 grid:5,6,7 block:8,9,10 occ_pct:62.5",
+        " grid:1,2,3 block:64,1,1 private_mem:0 group_mem:16 occ_pct:0",
+    ]
+    found = profile(
+        gpu(
+            [
+                event("k", 0, 9, kernel_details=details[0]),
+                event("k", 10, 5, kernel_details=details[0]),
+                event("r", 20, 2, kernel_details=details[1]),
+                event("copy", 30, 1),
+            ]
+        )
+    )
+    assert [row[3:-2] for row in found.kernels().rows()] == [
+        (2, 14, 7, 5, 9, 5, 6, 7, 8, 9, 10, 12, 3, 4, 0.625),
+        (1, 2, 2, 2, 2, 1, 2, 3, 64, 1, 1, None, 16, None, None),
+    ]
+
+
+def test_roofline():
+    ops = [
+        op("dense", 0, 2000, meta={"flops": 1000, "bytes_accessed": 10}),
+        op("thin", 3000, 1000, meta={"flops": 10, "bytes_accessed": 80}),
+    ]
+    found = profile(tpu(*ops, peak_teraflops_per_second=1.0, peak_hbm_bw_gigabytes_per_second=100.0))
+    assert rows(found.roofline(), "name", "bound") == [("dense", "compute"), ("thin", "memory")]
+    assert rows(found.roofline(), "intensity", "peak_share") == [
+        pytest.approx((100, 0.5)),
+        pytest.approx((0.125, 0.8)),
+    ]
+    assert rows(found.roofline(peak_bytes_per_s=5e9).head(1), "bound", "peak_share") == [
+        ("memory", pytest.approx(1))
+    ]
+    assert rows(profile(tpu(*ops)).roofline("category"), "category", "bound", "peak_share") == [
+        ("fusion", None, None)
+    ]
+
+
+def test_memory():
+    changes = [
+        ("MemoryAllocation", 30, 30),
+        ("MemoryAllocation", 20, 50),
+        ("MemoryDeallocation", 30, 20),
+        ("MemoryAllocation", 30, 50),
+    ]
+    found = profile(
+        threads(
+            [
+                event(name, n, 0, allocator_name="bfc", allocation_bytes=size, bytes_allocated=used)
+                for n, (name, size, used) in enumerate(changes)
+            ]
+        )
+    )
+    assert rows(found.memory(), "change_bytes", "is_peak", "peak_bytes") == [
+        (30, False, 50),
+        (20, True, 50),
+        (-30, False, 50),
+        (30, False, 50),
+    ]
+
+
+def test_binned_timelines_keep_the_time():
+    found = synthetic(Job(steps=20))
+    binned = (
+        found.timeline(bins=37)
+        .group_by("device", "activity")
+        .agg(time=(pl.col("share") * (pl.col("end_ps") - pl.col("start_ps"))).sum())
+    )
+    assert lookup(binned.filter(activity="collective"), "device", "time") == pytest.approx(
+        lookup(main_cores(found.overlap()), "device", "exposed_collective_ps")
+    )
+    assert rows(profile(tpu(*STEP)).timeline(72, 80), "name", "start_ps", "end_ps") == [
+        ("while", 72, 80),
+        ("all-reduce.1", 75, 80),
+    ]
+
+
+def test_a_trend_is_per_step_so_lengths_do_not_matter():
+    runs = [
+        ("a", Job(steps=40, noise=0)),
+        ("b", Job(steps=80, noise=0)),
+        ("c", Job(steps=80, noise=0, slow={"optimizer": 2})),
+    ]
+    found = xf.Profile([host for run, job in runs for host in synthetic(job, run)._hosts])
+    assert found.trend(by="scope").filter(pl.col("name").str.ends_with("adam"))[
+        "relative_change"
+    ].to_list() == [None, pytest.approx(0, abs=0.004), pytest.approx(1)]
+    assert found.trend("step_time_ps")["value"].diff().to_list() == [None, 0, 140 * US]
+    assert found.trend("occurrences", per="run")["value"].to_list() == [
+        49 * 4 * steps for steps in (40, 80, 80)
+    ]
+
+
+def key(core=0, start=7, **more):
+    return {"offload_core_id": core, "tc_offload_start_id": start, **more}
+
+
+def offloads(launches, modules, ops=()):
+    return profile(
+        tpu(*launches),
+        plane("/device:TPU:0 SparseCore 0", {"Sparse Core Modules": modules, "Sparse Core Ops": ops}),
+    )
+
+
+def launch(start, duration=2, **stats):
+    return op("call-start.1", start, duration, "async-start", **stats)
+
+
+def test_offloads():
+    launches = [
+        launch(100, **key()),
+        done("call-done.5", 130, 25, of="call-start.1"),
+        launch(300, **key(core=1)),
+    ]
+    found = offloads(
+        launches,
+        [event("m", 0, 20, **key()), event("m", 110, 40, **key())],
+        [op("loop", 112, 30), op("gather", 115, 10), op("early", 5, 3)],
+    )
+    assert rows(
+        found.offloads(),
+        "chip",
+        "core",
+        "launch_op",
+        "status",
+        "launch_delay_ps",
+        "sparsecore_time_ps",
+        "tensorcore_wait_ps",
+    ) == [
+        ("TPU:0", 0, "call-start.1", "no_launch", None, 3, None),
+        ("TPU:0", 0, "call-start.1", "matched", 10, 30, 25),
+        ("TPU:0", 1, "call-start.1", "no_execution", None, None, None),
+    ]
+    assert rows(found.ops.filter(core_type="SPARSE_CORE"), "launch_op", "launch_event_id") == [
+        ("call-start.1", 0),
+        ("call-start.1", 0),
+        ("call-start.1", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("launches", "modules", "delays"),
+    [
+        (
+            [launch(0, **key()), launch(100, **key())],
+            [event("m", -3, 20, **key()), event("m", 97, 20, **key())],
+            [-3, -3],
+        ),
+        (
+            [launch(0, **key(offload_execution_index=1)), launch(10, **key(offload_execution_index=2))],
+            [event("m", 50, 5, **key(offload_execution_index=1))],
+            [50, None],
+        ),
+        (
+            [launch(0, **key(_p=4, _pt=1)), launch(10, **key(_p=5, _pt=1))],
+            [event("m", 50, 5, _c=4, _ct=1)],
+            [50, None],
+        ),
+        ([launch(0, **key())], [event("m", 5, 5, tc_offload_start_id=7)], [5]),
+        ([launch(0, **key(start=-1))], [event("m", 5, 5, **key(start=Unsigned(2**64 - 1)))], [5]),
+    ],
+    ids=["clock behind", "by index", "by context", "no core id", "64-bit pattern"],
+)
+def test_matching_offloads(launches, modules, delays):
+    assert offloads(launches, modules).offloads()["launch_delay_ps"].to_list() == delays
+
+
+def test_a_blocking_launch_waits_while_the_sparse_core_runs():
+    assert rows(
+        offloads([launch(0, 50, **key())], [event("m", 10, 30, **key())]).offloads(), "tensorcore_wait_ps"
+    ) == [(30,)]
+
+
+def test_the_summary_names_the_planted_trouble():
+    text = synthetic(Job(late_chip={2: 400 * US})).summary()
+    assert "TPU:2 comes last" in text
+    assert "Exposed collectives take" in text
+    assert repr(text) == text
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda p: p.op_metrics("nothing"), "Available: op, source"),
+        (lambda p: p.op_metrics(side="both"), "Available: device, host"),
+        (lambda p: p.op_metrics(depth=2), "goes with by='scope'"),
+        (lambda p: p.filter(run="nothing"), "Available: synthetic_tpu"),
+        (lambda p: p.filter(pl.col("devce") == "x"), "did you mean 'device'"),
+        (lambda p: p.filter(pl.col("step")), "true or false"),
+        (lambda p: p.stragglers("chip"), "Available: device, host"),
+        (lambda p: p.trend("speed"), "Available: self_time_ps"),
+        (lambda p: p.peek("op"), "did you mean 'ops'"),
+        (lambda p: p.timeline(5, 5), "end after its start"),
+    ],
+)
+def test_bad_arguments_list_what_is_available(call, message):
+    with pytest.raises(xf.UsageError, match=message):
+        call(xf.example())

@@ -1,0 +1,209 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+from google.protobuf import json_format, text_format
+from xprof.protobuf import op_metrics_pb2
+
+import xprof_frames as xf
+from tests import oracle, spaces
+from tests.spaces import op, space, tpu
+from tests.test_reading import BAD, put
+from xprof_frames.cli import answers, main
+
+JAX, GPU, TPU, SLOWER, TENSORFLOW = spaces.SAMPLES
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*arguments):
+        status = main(list(map(str, arguments)))
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("store")
+    xf.convert(spaces.SAMPLES, folder)
+    return folder
+
+
+def test_ops_prints_a_table_with_units(run, tmp_path):
+    path = put(
+        tmp_path / "a.xplane.pb",
+        space(tpu(op("dot", 0, 3_000_000, meta={"flops": 6000}), op("add", 4_000_000, 1_000_000))),
+    )
+    assert run("ops", path) == (
+        0,
+        "name  category  occurrences  self_time  share  mean_time   flops_per_s\n"
+        "dot   fusion              1    3.00 µs  75.0%    3.00 µs  2.00 GFLOP/s\n"
+        "add   fusion              1    1.00 µs  25.0%    1.00 µs\n",
+        "",
+    )
+
+
+def test_the_top_op_of_a_real_profile(run):
+    path = spaces.real("tpu_v6e_torchxla")
+    top = max(oracle.op_stats(path).device_op_metrics_db.metrics_db, key=lambda each: each.self_time_ps)
+    assert run("ops", path)[1].splitlines()[1].split()[0] == top.name
+
+
+@pytest.mark.parametrize("command", answers.ANSWERS)
+def test_each_answer_prints_rows_or_says_why_not(command, run, store):
+    pattern = ["fusion"] * (command == "calls")
+    for path in (TPU, GPU, TENSORFLOW):
+        status, out, err = run(command, path, *pattern)
+        assert status == 0
+        assert len(out.splitlines()) > 1 if out else answers.ANSWERS[command].why_empty in err
+        assert run(command, store, *pattern, "--run", path.parent.name) == (status, out, err)
+    assert run(command, "--example", *pattern)[0] == 0
+
+
+def test_formats_hold_every_row_and_column(run, tmp_path):
+    expected = xf.example().steps()
+    assert pl.read_csv(io.StringIO(run("steps", "--example", "--format", "csv")[1])).equals(expected)
+    assert json.loads(run("steps", "--format", "json", "--example")[1]) == expected.to_dicts()
+    run("steps", "--example", "-o", tmp_path / "a.parquet")
+    assert pl.read_parquet(tmp_path / "a.parquet").equals(expected)
+    for command in (
+        ["hlo"],
+        ["summary"],
+        ["tables"],
+        ["sql", "select * from planes"],
+        ["sql", "select * from runs"],
+    ):
+        assert all(run(*command, "--example", "--format", kind)[1] for kind in ("csv", "json", "table"))
+
+
+def test_names_stay_text(run, tmp_path):
+    names = ["=cmd|'/c calc'!A1", "+1", "@x", "\x1b]0;title\x07red\x1b[31m", "a'); drop table ops; --"]
+    path = put(
+        tmp_path / "a.xplane.pb", space(tpu(*(op(name, 100 * n, 50 - n) for n, name in enumerate(names))))
+    )
+    cells = [row["name"] for row in csv.DictReader(io.StringIO(run("ops", path, "--format", "csv")[1]))]
+    assert cells == [*(f"'{name}" for name in names[:3]), "\ufffd]0;title\ufffdred\ufffd[31m", names[4]]
+    assert all(
+        "\x1b" not in "".join(run(*command, path)[1:])
+        for command in (["ops"], ["summary"], ["ops", "--format", "json"], ["export"], ["calls", "nothing"])
+    )
+    assert [row["name"] for row in json.loads(run("ops", path, "--format", "json")[1])] == names
+
+
+def test_sql_from_anywhere(run, tmp_path, monkeypatch):
+    query, answer = "select count(*) as n -- é\r\nfrom steps;", (0, " n\n32\n", "")
+    assert run("sql", TPU, query) == run("sql", query, TPU) == run("sql", "--example", query) == answer
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert run("sql", TPU, "--file", put(tmp_path / "q.sql", query.encode(encoding))) == answer
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(query.encode())))
+    assert run("sql", TPU, "-") == answer
+
+
+def test_tables(run):
+    assert "op_metrics" in run("tables")[1]
+    assert "hlo_category" not in run("tables", "events")[1]
+    assert "hlo_category" in run("tables", "events", "--example")[1]
+
+
+def test_export_of_a_database(run, tmp_path):
+    run("export", TPU, "-o", tmp_path / "db.pb")
+    parsed = [
+        op_metrics_pb2.OpMetricsDb.FromString((tmp_path / "db.pb").read_bytes()),
+        text_format.Parse(run("export", TPU)[1], op_metrics_pb2.OpMetricsDb()),
+        json_format.Parse(run("export", TPU, "--format", "json")[1], op_metrics_pb2.OpMetricsDb()),
+    ]
+    assert [oracle.differences(db, oracle.op_stats(TPU).device_op_metrics_db) for db in parsed] == [{}] * 3
+
+
+def test_export_of_a_selection(run, store, tmp_path):
+    where = ["--run", "synthetic_tpu", "--where", "device = 'TPU:2' and step = 3"]
+    for target in (
+        ["-o", tmp_path / "a.xplane.pb.gz"],
+        ["-o", tmp_path / "a.pftrace"],
+        ["--format", "hlo", "-o", tmp_path / "hlo"],
+    ):
+        assert run("export", store, *where, "--anonymize", "--merge", *target)[0] == 0
+    assert spaces.rows(xf.read(tmp_path).steps(), "device", "step") == [("TPU:2", 3)]
+    assert len(list(tmp_path.rglob("*.*"))) == 3
+
+
+def test_diff_fails_above_a_limit(run, store):
+    assert [
+        run("diff", TPU, other, "--fail-above", limit)[0]
+        for other, limit in [(SLOWER, "5%"), (SLOWER, "10%"), (TPU, "0%")]
+    ] == [1, 0, 0]
+    assert run("diff", store, "--base-run", "synthetic_tpu", "--run", "synthetic_tpu_slower") == run(
+        "diff", "--example"
+    )
+
+
+def test_convert_exits_non_zero_after_doing_the_rest(run, tmp_path):
+    bad = put(tmp_path / "bad.xplane.pb", b"")
+    status, _, err = run("convert", bad, TPU, tmp_path / "store", "--tag", "commit=3f")
+    assert (status, f"{bad}: is empty" in err) == (1, True)
+    assert spaces.rows(xf.scan(tmp_path / "store").runs, "run", "tag_commit") == [("synthetic_tpu", "3f")]
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_file_is_one_line(name, run, tmp_path):
+    status, out, err = run("summary", put(tmp_path / "bad.xplane.pb", BAD[name][0]))
+    assert (status, out, err.count("\n"), "bad.xplane.pb: " in err) == (2, "", 1, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["ops"], "give a SOURCE or --example"),
+        (["ops", "--example", "--by", "catgory"], "did you mean 'category'"),
+        (["ops", "--example", "--run", "x"], "Available: synthetic_tpu"),
+        (["ops", "--example", "--where", "stp = 1"], "did you mean 'step'"),
+        (["ops", "--example", "--where", "step = 99"], "no event passes"),
+        (["ops", "--example", "--where", "step = = 1"], "error"),
+        (["ops", "--example", "--columns", "nam"], "did you mean 'name'"),
+        (["ops", TPU, "--limit", "stat_columns=3"], "past the limit stat_columns=3"),
+        (["ops", TPU, "-o", TPU], "is an input"),
+        (["calls", "--example", "("], "not a regular expression"),
+        (["calls", TPU], "and a PATTERN"),
+        (["hlo", "--example", "--name", "("], "not a regular expression"),
+        (["tables", "evnts"], "did you mean 'events'"),
+        (["export", TPU, GPU], "Runs: synthetic_gpu, synthetic_tpu"),
+        (["export", "--example", "--format", "perfetto"], "needs --output"),
+        (["diff", TPU], "give BASE and NEW"),
+    ],
+)
+def test_bad_arguments_are_one_line(arguments, message, run):
+    status, _, err = run(*arguments)
+    assert (status, err.count("\n"), message in err) == (2, 1, True), err
+
+
+def test_help_imports_no_polars():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "xprof_frames", "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "summary" in result.stdout
+    assert not any(name in result.stderr for name in ("polars", "numpy", "pyarrow"))
+
+
+def test_a_closed_pipe_gives_no_traceback():
+    command = [
+        sys.executable,
+        "-m",
+        "xprof_frames",
+        "sql",
+        "--example",
+        "select * from events",
+        "--format",
+        "csv",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)

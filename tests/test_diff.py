@@ -1,0 +1,107 @@
+import polars as pl
+import pytest
+
+import xprof_frames as xf
+from tests.spaces import op, profile, rows, synthetic, tpu
+from tools.synthetic_tpu import Job
+
+US = 10**6
+BASE = synthetic(Job(steps=12))
+SLOWER = synthetic(Job(steps=30, chips=2, seed=1, first_number=3, program_id=5, slow={"layer1/mlp/up": 1.5}))
+
+
+def test_a_slow_op_in_a_renumbered_longer_run_on_fewer_chips():
+    changes = xf.diff(BASE, SLOWER)
+    (first,) = changes.filter("is_significant").rows(named=True)
+    assert first == changes.row(0, named=True)
+    assert (first["name"], first["base_name"], first["matched_by"], first["per"]) == (
+        "fusion.14",
+        "fusion.12",
+        "scope, shape and source",
+        "step",
+    )
+    assert (first["change_ps"], first["relative_change"]) == pytest.approx((2 * 215 * US / 2, 0.5), rel=0.02)
+    assert set(changes["status"]) == {"matched"}
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"by": "category"}, "convolution fusion"),
+        ({"by": "module"}, "jit_train_step"),
+        ({"by": "scope"}, "jit(train_step)/model/layer1/mlp/up"),
+        ({"by": "scope", "depth": 3}, "jit(train_step)/model/layer1"),
+    ],
+)
+def test_groups(options, name):
+    assert rows(xf.diff(BASE, SLOWER, **options).head(1), "name", "change_ps") == [
+        (name, pytest.approx(215 * US, rel=0.1))
+    ]
+
+
+def test_another_seed_is_all_noise():
+    assert not xf.diff(BASE, synthetic(Job(steps=12, seed=7)))["is_significant"].any()
+
+
+def made(*ops):
+    facts = [
+        (name, {"tf_op": scope and f"{scope}/x:", "shape_with_layout": shape, "source": source}, time)
+        for name, scope, shape, source, time in ops
+    ]
+    return profile(
+        tpu(
+            *(
+                op(name, 100 * n, time, meta={k: v for k, v in meta.items() if v})
+                for n, (name, meta, time) in enumerate(facts)
+            )
+        )
+    )
+
+
+def test_how_ops_are_matched_with_no_steps():
+    base = made(
+        ("fusion.1", "same", "f32[1]", "a:1", 10),
+        ("fusion.2", "twins", "f32[1]", "a:2", 10),
+        ("fusion.3", "twins", "f32[1]", "a:2", 20),
+        ("fusion.4", "moved", "f32[1]", "a:3", 10),
+        ("fusion.5", "wider", "f32[1]", "a:4", 10),
+        ("fusion.6", "both", "f32[1]", "a:5", 10),
+        ("fusion.7", "gone", "f32[1]", "a:6", 10),
+        ("copy", None, "f32[1]", None, 10),
+    )
+    new = made(
+        ("fusion.1", "same", "f32[1]", "a:1", 10),
+        ("fusion.3", "twins", "f32[1]", "a:2", 10),
+        ("fusion.4", "twins", "f32[1]", "a:2", 20),
+        ("fusion.5", "moved", "f32[1]", "a:9", 10),
+        ("fusion.6", "wider", "f32[2]", "a:4", 40),
+        ("fusion.8", "both", "f32[2]", "a:8", 10),
+        ("fusion.7", "fresh", "f32[1]", "a:6", 5),
+        ("copy", None, "f32[2]", None, 10),
+    )
+    changes = xf.diff(base, new)
+    assert rows(changes, "base_name", "name", "matched_by", "status", "change_ps") == [
+        ("fusion.5", "fusion.6", "scope and source", "matched", 30),
+        (None, "fusion.7", None, "added", 5),
+        ("copy", "copy", "name", "matched", 0),
+        ("fusion.1", "fusion.1", "name", "matched", 0),
+        ("fusion.2", "fusion.3", "scope, shape and source", "matched", 0),
+        ("fusion.3", "fusion.4", "scope, shape and source", "matched", 0),
+        ("fusion.4", "fusion.5", "scope and shape", "matched", 0),
+        ("fusion.6", "fusion.8", "scope", "matched", 0),
+        ("fusion.7", "fusion.7", None, "removed", -10),
+    ]
+    assert rows(
+        changes, pl.col("per").unique(), pl.col("is_significant").count(), pl.col("impact_share").sum()
+    ) == [("call", 0, pytest.approx(25 / 90))]
+    with pytest.raises(xf.UsageError, match="no steady steps"):
+        xf.diff(base, new, per="step")
+
+
+def test_profiles_that_cannot_be_compared():
+    with pytest.raises(xf.UsageError, match=r"no op in common. The base has: .*fusion.* The new one has: "):
+        xf.diff(BASE, xf.example("tensorflow_cpu"))
+    with pytest.raises(xf.UsageError, match="Runs: jax_cpu, synthetic_tpu"):
+        xf.diff(BASE, xf.example("synthetic_tpu", "jax_cpu"))
+    with pytest.raises(xf.UsageError, match="Available: op, category"):
+        xf.diff(BASE, BASE, "kernel")

@@ -1,0 +1,283 @@
+"""Selections and edits. docs/editing.md has one more check for each plane utility."""
+
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+
+import xprof_frames as xf
+from tests import oracle, spaces
+from tests.spaces import (
+    event,
+    every_profile,
+    gpu,
+    ignore_warnings,
+    lookup,
+    op,
+    plane,
+    profile,
+    programs,
+    rows,
+    space,
+    synthetic,
+    threads,
+    tpu,
+)
+from tools.builder import hlo_proto
+from tools.synthetic_other import gpu_profile
+from tools.synthetic_tpu import Job
+
+
+def written(found, folder):
+    return found.write_xspace(folder / "out.xplane.pb")[0]
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        pl.col("device") == "TPU:1",
+        pl.col("step") == 2,
+        pl.col("start_ps").is_between(10**10, 2 * 10**10),
+        pl.col("hlo_category") == "while",
+        pl.col("duration_ps") == pl.col("duration_ps").max(),
+    ],
+)
+def test_a_filter_keeps_what_was_measured_on_the_whole(condition):
+    whole = xf.example()
+    cut, events = whole.filter(condition), whole.events.filter(condition).collect()
+    assert cut.events.collect().equals(events)
+    assert cut.ops.collect().equals(
+        whole.ops.collect().join(events, on="event_id", how="semi", maintain_order="left")
+    )
+    assert (
+        cut.op_metrics(side="device")["self_time_ps"].sum()
+        == cut.sql("select sum(self_time_ps) from ops where side = 'device'").fill_null(0).item()
+    )
+    assert cut.lines.collect()["events"].sum() == cut.runs["events"].item() == events.height
+
+
+def test_answers_after_a_filter_equal_their_rows_before_it():
+    whole = xf.example("synthetic_gpu")
+    cut = whole.filter("plane = '/device:GPU:1'").filter(pl.col("step") >= 0)
+    for name in ("steps", "idle", "overlap", "idle_gaps"):
+        assert spaces.table(cut, name).equals(spaces.table(whole, name).filter(device="GPU:1"))
+    assert cut.planes.collect()["plane"].to_list() == ["/device:GPU:1", "/host:metadata", "Task Environment"]
+
+
+def test_a_written_cut_is_a_profile_of_its_own(tmp_path):
+    cut = profile(tpu(op("while", 0, 100), op("secret", 10, 30))).filter(name="while")
+    assert rows(cut.ops, "self_time_ps") == [(70,)]
+    assert rows(xf.read(written(cut, tmp_path)).ops, "self_time_ps") == [(100,)]
+    assert b"secret" not in (tmp_path / "out.xplane.pb").read_bytes()
+
+
+def test_ancestors_and_descendants():
+    found = profile(
+        threads(
+            [
+                event("a", 0, 100),
+                event("b", 10, 50),
+                event("c", 20, 10),
+                event("d", 22, 1),
+                event("e", 70, 5),
+            ],
+            [event("f", 21, 1)],
+        )
+    )
+    assert [rows(each(name="c").events, "name") for each in (found.ancestors, found.descendants)] == [
+        [("a",), ("b",)],
+        [("d",)],
+    ]
+
+
+def test_setting_a_stat(tmp_path):
+    before = profile(threads([event("a", 0, 1, size=1), event("b", 5, 2, size=2), event("c", 9, 3)]))
+    after = before.with_stat("size", pl.when(pl.col("name") != "a").then(pl.col("duration_ps") * 10))
+    assert rows(xf.read(written(after, tmp_path)).stats, "value") == [("1",), ("20",), ("30",)]
+    assert rows(before.events, "size") == [(1,), (2,), (None,)]
+    with pytest.raises(xf.UsageError, match="a stat is a number"):
+        before.with_stat("x", pl.concat_list("name"))
+
+
+def test_sorting():
+    lines = {
+        (2, "a"): [event("late", 9, 1, n=1), event("short", 1, 1, n=2), event("long", 1, 5, n=3)],
+        (1, "b"): [event("x", 0, 1, n=4)],
+    }
+    found = profile(plane("/host:CPU", lines, id=5), gpu([event("k", 0, 1, n=5)], number=1))
+    assert rows(found.sort().events, "name", "n") == [
+        ("k", 5),
+        ("long", 3),
+        ("short", 2),
+        ("late", 1),
+        ("x", 4),
+    ]
+    assert rows(found.sort(lines_by="id").lines, "line") == [("Stream #0",), ("b",), ("a",)]
+
+
+def test_normalizing_moves_both_clocks_and_every_host(tmp_path):
+    before = synthetic(Job(hosts=2, chips=1, steps=2, clock_ahead={1: 10**8}))
+    after = before.normalize_timestamps(5 * 10**8)
+    for found in (after, xf.read(after.write_xspace(tmp_path))):
+        for name in ("events", "ops"):
+            assert spaces.table(found, name)["start_ps"].equals(
+                spaces.table(before, name)["start_ps"] - 5 * 10**8
+            )
+        assert (
+            found.runs["start_time"] - before.runs["start_time"]
+        ).dt.total_nanoseconds().item() == 5 * 10**5
+
+
+def test_merging_planes_remaps_ids_and_offsets(tmp_path):
+    first = plane("/host:CPU", {(1, "t"): [event("a", 5, 1, x=1)]}, timestamp_ns=3, kept=1, replaced=1)
+    second = plane(
+        "/host:other",
+        {(1, "t"): [event("b", 7, 1, y=spaces.Ref("r"), meta={"m": 2})], (2, "u"): [event("a", 0, 1)]},
+        timestamp_ns=1,
+        replaced=2,
+    )
+    merged = profile(first, second).merge_planes(["/host:other"], into="/host:CPU")
+    for found in (merged, xf.read(written(merged, tmp_path))):
+        assert rows(found.events, "line", "name", "start_ps", "x", "y", "m") == [
+            ("t", "b", 1007, None, "r", 2),
+            ("t", "a", 3005, 1, None, None),
+            ("u", "a", 1000, None, None, None),
+        ]
+        assert rows(found.planes, "plane", "kept", "replaced") == [("/host:CPU", 1, 2)]
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [Job(hosts=2, chips=2, steps=3).profiles(), [gpu_profile(seed=seed) for seed in range(2)]],
+    ids=["TPU", "GPU"],
+)
+def test_two_merged_ranks_open_in_xprof_with_all_devices(ranks, tmp_path):
+    apart = xf.read(ranks)
+    path = written(xf.merge(apart), tmp_path)
+    assert (
+        oracle.differences(
+            oracle.op_stats(path).device_op_metrics_db,
+            oracle.op_stats(*ranks).device_op_metrics_db,
+            ["compute_32bit_ps"],
+        )
+        == {}
+    )
+    shown = {each["args"]["name"] for each in oracle.trace_events(path) if each.get("name") == "process_name"}
+    assert all(any(name.endswith(f"PU:{number}") for name in shown) for number in range(4))
+    assert xf.read(path).flows.collect()["delay_ps"].sort().equals(apart.flows.collect()["delay_ps"].sort())
+
+
+def test_a_program_is_added_once_per_id():
+    texts = [f"HloModule {name}\nENTRY e {{ ROOT p = f32[] parameter(0) }}" for name in ("first", "second")]
+    found = (
+        profile(gpu([event("k")]))
+        .with_hlo(hlo_proto(texts[0]), program_id=2**63 + 1)
+        .with_hlo(hlo_proto(texts[1]), program_id=2**63 + 1)
+    )
+    assert rows(found.stats, "plane", "owner_name", "name") == [
+        ("/host:metadata", f"first({2**63 + 1})", "Hlo Proto")
+    ]
+
+
+def test_anonymizing_leaves_no_trace(tmp_path):
+    text = 'HloModule m\nENTRY e { ROOT p = f32[] parameter(0), metadata={source_file="/home/ann/a.py"} }'
+    stats = {
+        "stack": spaces.Ref("/home/ann/a.py:1\n/home/ann/b.py:2"),
+        "peer": "node7:80",
+        "other": "node77 /x/home/annex",
+        "blob": b"\n\x05node7",
+    }
+    data = space(
+        threads([event("$/home/ann/a.py:3 f", **stats)]),
+        programs({1: text}),
+        hostnames=["node7"],
+        warnings=["node7: slow"],
+    )
+    found = xf.read(written(xf.read(data).anonymize({"/home/ann/": "src/"}), tmp_path))
+    assert rows(found.events, "name", *stats) == [
+        ("$src/a.py:3 f", "src/a.py:1\nsrc/b.py:2", "host0:80", "node77 /x/home/annex", b"")
+    ]
+    assert rows(found.hlo, "source_file") == [("src/a.py",)]
+    assert not any(
+        secret in (tmp_path / "out.xplane.pb").read_bytes().replace(b"node77", b"")
+        for secret in (b"node7", b"/home/ann/")
+    )
+
+
+def test_flows_as_a_table_and_as_arrows_in_xprof(tmp_path):
+    calls = [
+        event("launch", 10**6, 10**6, correlation_id=spaces.Unsigned(4)),
+        event("send", 3 * 10**6, 10**6, _p=9, _pt=1),
+    ]
+    found = profile(
+        threads(calls, [event("receive", 5 * 10**6, 10**6, _c=9, _ct=1), event("other type", _c=9, _ct=2)]),
+        gpu([event("k", 0, 10**6, correlation_id=spaces.Unsigned(4))]),
+    )
+    assert rows(found.flows, "kind", "from_name", "to_name", "delay_ps") == [
+        ("context", "send", "receive", 2 * 10**6),
+        ("launch", "launch", "k", -(10**6)),
+    ]
+    flows = lookup(xf.read(written(found.with_flows(), tmp_path)).events.drop_nulls("flow"), "name", "flow")
+    # The two lowest bits are the direction: 2 is out, and 1 is in.
+    assert [
+        (flows[cause] & 3, flows[effect] & 3, flows[cause] >> 2 == flows[effect] >> 2)
+        for cause, effect in [("launch", "k"), ("send", "receive")]
+    ] == [(2, 1, True)] * 2
+    assert flows["launch"] >> 2 != flows["send"] >> 2
+
+
+def test_fingerprints():
+    def chip(number, *modules):
+        return tpu(
+            op("a", 0, 1),
+            number=number,
+            lines={"XLA Modules": [event(name) for name in modules]} if modules else None,
+        )
+
+    same, reordered, other, none = profile(
+        chip(0, "a", "b"), chip(1, "b", "a", "a"), chip(2, "a"), chip(3)
+    ).planes.collect()["fingerprint"]
+    assert same == reordered != other != none == 0
+    code = "import xprof_frames as xf; print(xf.example().planes.collect()['fingerprint'][0])"
+    assert (
+        int(subprocess.check_output([sys.executable, "-c", code]))
+        == xf.example().planes.collect()["fingerprint"][0]
+    )
+
+
+@ignore_warnings
+@every_profile
+def test_an_aggregated_plane_gives_the_same_op_times(path, tmp_path):
+    full = xf.read(path)
+    columns = ["name", "occurrences", "time_ps", "self_time_ps", "min_time_ps", "flops", "bytes_accessed"]
+    assert rows(xf.read(written(full.aggregate(), tmp_path)).op_metrics(), *columns) == rows(
+        full.op_metrics(), *columns
+    )
+
+
+def test_an_aggregated_plane_has_one_event_per_op_and_step():
+    full = xf.example()
+    found = full.aggregate()
+    assert rows(found.lines.filter(device="TPU:0"), "line", "events") == [("Steps", 8), ("XLA Ops", 8 * 27)]
+    assert rows(found.op_metrics("step"), "step", "self_time_ps") == rows(
+        full.op_metrics("step"), "step", "self_time_ps"
+    )
+    assert found.idle()["busy_time_ps"].equals(full.idle()["busy_time_ps"])
+
+
+def test_a_profile_from_its_own_events():
+    found = xf.example("synthetic_tpu", "tensorflow_cpu")
+    again = xf.from_events(found.events)
+    spaces.assert_same(found, again, ["events", "steps", "offloads"])
+    assert rows(again.op_metrics(), "name", "self_time_ps", "flops") == rows(
+        found.op_metrics(), "name", "self_time_ps", "flops"
+    )
+
+
+def test_a_frame_that_is_not_one_of_events():
+    with pytest.raises(
+        xf.UsageError,
+        match="duration_ps is missing; name is Int64 and must be text; start_ps is Float64 and must be an integer",
+    ):
+        xf.from_events(pl.DataFrame({"name": [1], "start_ps": [1.5]}))

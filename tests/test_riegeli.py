@@ -1,0 +1,100 @@
+import random
+import struct
+from collections import Counter
+
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import xprof_frames as xf
+from tests import oracle, spaces
+from tests.spaces import event, rows, space, threads
+from xprof_frames.io import riegeli
+from xprof_frames.io.wire import varint
+
+CAPTURE = spaces.DATA / "jax_continuous.xplane.riegeli"
+CODECS = {"brotli": b"b", "zstd": b"z", "snappy": b"s", None: b"\0"}
+
+
+def chunk(records, codec=None, kind=b"r", claimed=None):
+    def packed(data, size):
+        return varint(size) + pa.compress(data, codec, asbytes=True) if codec else data
+
+    sizes, values = b"".join(varint(len(each)) for each in records), b"".join(records)
+    sizes, size = packed(sizes, len(sizes)), claimed or len(values)
+    body = CODECS[codec] + varint(len(sizes)) + sizes + packed(values, size)
+    return struct.pack("<5Q", 0, len(body), 0, kind[0] | len(records) << 8, size) + body
+
+
+def file_of(*chunks):
+    """The signature, then the chunks, with a block header every 64 KiB."""
+    stream, usable = struct.pack("<5Q", 0, 0, 0, ord("s"), 0) + b"".join(chunks), 65536 - 24
+    return b"".join(
+        riegeli.MAGIC + bytes(16) + stream[at : at + usable] for at in range(0, len(stream), usable)
+    )
+
+
+def record(name, timestamp_ns, **stats):
+    return space(threads([event(name, 5, 1, **stats)], timestamp_ns=timestamp_ns))
+
+
+def test_a_real_capture_gives_the_events_that_xprof_shows():
+    assert len(list(riegeli.records(memoryview(CAPTURE.read_bytes()), xf.Limits()))) == 4
+    found = xf.read(CAPTURE)
+    shown = [
+        each
+        for each in oracle.trace_events(CAPTURE)
+        if each.get("ph") in ("X", "i") and each["name"] != "ThreadpoolListener::Region"
+    ]
+    theirs = Counter(
+        ("train" if each["name"].startswith("train ") else each["name"], round(each["ts"] * 1000))
+        for each in shown
+    )
+    assert Counter(rows(found.events, "name", pl.col("start_ps") // 1000)) == theirs
+    assert found.steps()["step"].to_list() == list(range(12))
+    assert found.op_metrics()["flops"].sum() > 0
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_lines_continue_across_records_and_blocks(codec):
+    noise = random.Random(0).randbytes(150_000)
+    found = xf.read(
+        file_of(
+            chunk([record("a", 9, blob=noise), record("b", 2)], codec),
+            chunk([], kind=b"p"),
+            chunk([record("c", 20, n=1)], codec),
+        )
+    )
+    assert rows(found.events, "name", "start_ps", "blob", "n") == [
+        ("b", 2005, None, None),
+        ("a", 9005, noise, None),
+        ("c", 20005, None, 1),
+    ]
+    assert rows(found.lines, "events") == [(3,)]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (file_of(chunk([record("a", 0)], kind=b"t")), "chunk at byte 64 is transposed"),
+        (file_of(chunk([record("a", 0)], kind=b"x")), "unknown type 0x78"),
+        (file_of(chunk([record("a", 0)]))[:-5], "cut off"),
+        (file_of(chunk([record("a", 0)], "brotli", claimed=9)), "does not unpack"),
+        (file_of(chunk([record("a", 0)], "zstd", claimed=2**42)), "past the limit unpacked_bytes"),
+        (file_of(), "no records"),
+    ],
+    ids=["transposed", "unknown", "cut", "wrong size", "terabytes", "empty"],
+)
+def test_refusals(data, message):
+    with pytest.raises(xf.FileError, match=message):
+        xf.read(data)
+
+
+def test_salvage_keeps_the_chunks_before_the_cut():
+    with pytest.warns(xf.XprofFramesWarning, match="cut off"):
+        assert rows(
+            xf.read(
+                file_of(chunk([record("a", 0)]), chunk([record("b", 0)]))[:-5], on_error="salvage"
+            ).events,
+            "name",
+        ) == [("a",)]

@@ -1,0 +1,212 @@
+"""The C scanner against protobuf's own parser. CI runs this file under the sanitizers too."""
+
+import gzip
+import random
+import sys
+
+import numpy as np
+import polars as pl
+import pytest
+
+import xprof_frames as xf
+from tests import spaces
+from tests.spaces import event, every_profile, ignore_warnings
+from tools.builder import field
+from xprof_frames.errors import BadDataError
+from xprof_frames.io import load, plain_reader, scanner, wire
+from xprof_frames.proto.xplane_pb2 import XSpace
+from xprof_frames.tables import stat_columns
+
+pytestmark = ignore_warnings
+
+
+def content(space):
+    """Everything in a Space as plain values."""
+
+    def stats(found):
+        return {
+            name: (stat.owners.tolist(), stat.kinds.tolist(), stat_columns.values(stat, pl.String).to_list())
+            for name, stat in found.items()
+        }
+
+    frames = [frame.rows() for frame in (space.planes, space.lines, space.metadata, space.declared_stats)]
+    owned = list(map(stats, (space.plane_stats, space.metadata_stats, space.event_stats)))
+    return (
+        frames,
+        [array.tolist() for array in space.events.arrays],
+        owned,
+        space.hostnames,
+        space.errors,
+        space.warnings,
+    )
+
+
+def outcomes(data):
+    results = []
+    for read in (scanner.scan, plain_reader.parse):
+        try:
+            # An exact copy on the heap, so that the sanitizers see any read past its end.
+            results.append(content(read(np.frombuffer(data, np.uint8).copy().data, xf.Limits())))
+        except BadDataError:
+            results.append(None)
+    return results
+
+
+def test_the_scanner_is_the_reader_in_use():
+    assert load.reader() is scanner.scan
+
+
+def test_without_the_scanner_the_plain_reader_takes_over_with_one_warning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "xprof_frames.io.scanner", None)
+    load._best_reader.cache_clear()
+    try:
+        with pytest.warns(xf.XprofFramesWarning, match="C scanner is not built") as warnings:
+            heights = [xf.example().op_metrics().height for _ in range(2)]
+    finally:
+        load._best_reader.cache_clear()
+    assert heights == [29, 29]
+    assert len(warnings) == 1
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_generated_spaces_read_as_protobuf_reads_them(seed, monkeypatch):
+    monkeypatch.setattr(scanner, "_TASK_BYTES", 200 if seed % 2 else 1 << 20)  # many tasks, or one
+    fast, plain = outcomes(spaces.random_space(seed))
+    assert fast is not None
+    assert fast == plain
+
+
+@every_profile
+def test_both_readers_give_identical_tables(path, monkeypatch):
+    fast = xf.read(path)
+    monkeypatch.setenv("XPROF_FRAMES_READER", "protobuf")
+    spaces.assert_same(fast, xf.read(path), [*spaces.TABLES, "diagnostics"])
+
+
+def number(field_number, value, padding=0):
+    encoded = bytearray(wire.varint(value % 2**64))
+    for _ in range(padding):
+        encoded[-1] |= 0x80
+        encoded.append(0)
+    return wire.varint(field_number << 3) + bytes(encoded)
+
+
+def with_event(body):
+    names = field(4, number(1, 1) + field(2, field(2, b"e"))) + field(
+        5, number(1, 1) + field(2, field(2, b"s"))
+    )
+    return field(
+        1, field(2, b"/host:CPU") + field(3, field(4, body) + field(2, b"a long enough name")) + names
+    )
+
+
+USUAL = number(1, 1) + number(2, 5) + number(3, 7) + field(4, number(1, 1) + number(4, 9))
+UNKNOWN = (
+    number(90, 1)
+    + field(91, b"\xff")
+    + b"\xe5\x05abcd"
+    + b"\xe1\x05abcdefgh"
+    + b"\xeb\x05"
+    + number(1, 2)
+    + b"\xec\x05"
+)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        field(4, number(4, 9) + number(1, 1)) + number(3, 7) + number(2, 5) + number(1, 1),
+        number(1, 1, 9) + number(2, 5, 7) + number(3, 7, 8) + field(4, number(1, 1, 1) + number(4, 9, 9)),
+        number(1, 3) + number(2, 1) + number(3, 1) + USUAL,
+        number(5, 4) + USUAL,
+        number(1, 1)
+        + number(2, 5)
+        + number(3, 7)
+        + field(4, number(1, 2) + field(5, b"x") + number(4, 9) + number(1, 1)),
+        UNKNOWN + USUAL + UNKNOWN,
+        USUAL + field(3, b"wrong wire type"),
+    ],
+    ids=[
+        "out of order",
+        "padded",
+        "repeated scalars",
+        "oneof",
+        "repeated in a stat",
+        "unknown fields",
+        "wrong type",
+    ],
+)
+def test_unusual_encodings_mean_the_usual(body):
+    assert spaces.rows(
+        xf.read(with_event(body)).events, "name", "start_ps", "duration_ps", "occurrences", "s"
+    ) == [("e", 5, 7, 1, 9)]
+    assert outcomes(with_event(body)) == outcomes(with_event(USUAL))
+
+
+def test_a_repeated_map_key_keeps_the_last_entry():
+    entries = b"".join(field(4, number(1, 1) + field(2, field(2, name))) for name in (b"old", b"new"))
+    data = field(1, field(2, b"/host:CPU") + field(3, field(4, number(1, 1))) + entries)
+    assert spaces.rows(xf.read(data).events, "name") == [("new",)]
+    assert outcomes(data)[0] == outcomes(data)[1]
+
+
+def test_concatenated_spaces_are_one():
+    first, second = spaces.random_space(1), spaces.random_space(2)
+    merged = XSpace.FromString(first)
+    merged.MergeFromString(second)
+    assert outcomes(first + second)[0] == outcomes(merged.SerializeToString())[1]
+
+
+SMALL = spaces.space(
+    spaces.tpu(
+        spaces.op("a", 300, 50, device_offset_ps=2**40, device_duration_ps=9),
+        spaces.op("b", 310, 5, text="t"),
+    ),
+    spaces.threads([event("x:Y", 1, 2, ref=spaces.Ref("r"), ratio=0.5, blob=b"\xff")]),
+    hostnames=["h"],
+)
+
+
+def use(data):
+    """A result or our own error, with and without salvage."""
+    for on_error in ("raise", "salvage"):
+        try:
+            return xf.read(data, on_error=on_error).op_metrics().height
+        except xf.XprofFramesError:
+            continue
+    return None
+
+
+def test_a_sample_cut_at_every_length():
+    heights = set()
+    for length in range(len(SMALL)):
+        fast, plain = outcomes(SMALL[:length])
+        assert fast == plain, length
+        heights.add(use(SMALL[:length]))
+    assert {None, 2} <= heights
+
+
+def test_a_sample_with_every_byte_flipped():
+    valid = 0
+    for position in range(len(SMALL)):
+        for mask in (0x01, 0x04, 0x80, 0xFF):
+            data = bytearray(SMALL)
+            data[position] ^= mask
+            fast, plain = outcomes(bytes(data))
+            assert (fast is None) == (plain is None), (position, mask)
+            valid += fast is not None
+            if mask == 0x04:
+                use(bytes(data))
+    assert 0 < valid < 4 * len(SMALL)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_damage_to_a_real_capture(seed):
+    choose, original = random.Random(seed), gzip.decompress(spaces.SAMPLES[-1].read_bytes())
+    for _ in range(15):
+        data = bytearray(original)
+        for _ in range(3):
+            data[choose.randrange(len(data))] = choose.randrange(256)
+        fast, plain = outcomes(bytes(data))
+        assert (fast is None) == (plain is None)
+        use(bytes(data))
