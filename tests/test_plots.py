@@ -117,11 +117,10 @@ def test_the_report_renders_with_no_error_and_no_request(is_hostile, tmp_path):
             "--disable-component-update",
             "--host-resolver-rules=MAP * ~NOTFOUND",
         ]
-        assert (
-            chromium := shutil.which("chromium")
-            or shutil.which("chromium-browser")
-            or shutil.which("google-chrome")
+        chromium = (
+            shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
         )
+        assert chromium
         page, heard, requests = (
             playwright.chromium.launch(executable_path=chromium, args=quiet).new_page(),
             [],

@@ -52,7 +52,9 @@ def test_a_real_capture_gives_the_events_that_xprof_shows():
     )
     assert Counter(rows(found.events, "name", pl.col("start_ps") // 1000)) == theirs
     assert found.steps()["step"].to_list() == list(range(12))
-    assert found.op_metrics()["flops"].sum() > 0
+    # JAX writes no HLO into such a capture.
+    assert rows(found.op_metrics(), "module", "flops") == [("jit_attend", None)]
+    assert rows(found.diagnostics, "kind") == [("missing_hlo",)]
 
 
 @pytest.mark.parametrize("codec", CODECS)

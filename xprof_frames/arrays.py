@@ -1,6 +1,6 @@
 """Small bridges between NumPy, Arrow and Polars, and the threads that array work runs on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -18,6 +18,11 @@ TIME_MAX = 2**60
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+
+def schema(columns: Mapping[str, Any]) -> pl.Schema:
+    """`pl.Schema`, for a mix of plain and nested types, which type checkers cannot unite."""
+    return pl.Schema(columns)
 
 
 def row_numbers(rows: Rows) -> Array:
@@ -80,7 +85,7 @@ def binary_array(data: Array, bounds: Array) -> Any:
 
 
 def number_distinct(*columns: Array) -> tuple[Array, Array]:
-    """Number the distinct rows of integer columns, in order: each row's number, and each number's first row."""
+    """Number the distinct rows of integer columns, in order: each row's number, each number's first row."""
     count = len(columns[0])
     if not count:
         return np.empty(0, np.int64), np.empty(0, np.int64)

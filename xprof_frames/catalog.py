@@ -60,7 +60,8 @@ EVERYTHING = {table.name: table for table in (*TABLES, *ANSWERS, calls.SINGLE_CA
 
 _MISSING_TABLE = re.compile(r"relation '(.*?)' was not found")
 _MISSING_COLUMN = re.compile(
-    r"""(?:unable to find column|no column named) ["'](.*?)["']|not found: "?([^"\n]+)|^"?([^"\n]+)"?(?: not found)?$""",
+    r"""(?:unable to find column|no column named) ["'](.*?)["']"""
+    r"""|not found: "?([^"\n]+)|^"?([^"\n]+)"?(?: not found)?$""",
     re.M,
 )
 

@@ -400,7 +400,8 @@ class Profile:
         A program's id is `program_id`, else that in a file name from `write_hlo`, else the module's own.
 
         >>> p = xf.example("jax_cpu")
-        >>> p.with_hlo(p.write_hlo(folder / "hlo")[0], program_id=99).sql("select max(program_id) from hlo").item()
+        >>> file = p.write_hlo(folder / "hlo")[0]
+        >>> p.with_hlo(file, program_id=99).sql("select max(program_id) from hlo").item()
         99
         """
         loaded = dumps.load_programs(source, program_id)

@@ -66,9 +66,8 @@ class Device:
         return Coverage(self.starts, self.ends)
 
     def doing(self, activity: str) -> Array:
-        return (ops_table.definition_column(self.host, self.side, "activity") == activity).to_numpy()[
-            self.ops
-        ]
+        matches = ops_table.definition_column(self.host, self.side, "activity") == activity
+        return np.take(matches.to_numpy(), self.ops)
 
     @cached_property
     def compute(self) -> Coverage:
@@ -122,7 +121,7 @@ def devices(host: Host, side: str) -> list[Device]:
             else batch.with_columns(device=own).partition_by("device", as_dict=True, include_key=False)
         )
         for (number,), part in split.items():
-            parts.setdefault(int(number), []).append(part)  # type: ignore[call-overload]
+            parts.setdefault(int(number), []).append(part)
     frames = [pl.concat(parts[number]) for number in sorted(parts)]
     return [Device(host, side, names[frame["op"][0]], frame) for frame in frames]
 

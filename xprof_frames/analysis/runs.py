@@ -20,8 +20,7 @@ RUNS = Table(
     devices=integer("Devices that have events, SparseCores aside."),
     events=integer("Events, over all hosts."),
     start_time=Column(pl.Datetime("ns", "UTC"), "When its time axis starts, where the files tell."),
-    more="`tag_<name>` for each tag of a store. Every other table and answer gets these too.",
-)
+).and_more("`tag_<name>` for each tag of a store. Every other table and answer gets these too.")
 # Dense 16-bit FLOPs per cycle of one SM or compute unit, by vendor and compute capability.
 _FLOPS_PER_CYCLE = {
     ("Nvidia", 7, 0): 1024,
@@ -86,7 +85,7 @@ def runs(hosts: Sequence[Host]) -> pl.DataFrame:
             for each, host in zip(facts, members, strict=True)
             if each["start_time_ns"]
         ]
-        hardware = ", ".join(sorted({each["hardware"] for each in facts}))
+        hardware = ", ".join(sorted({str(each["hardware"]) for each in facts}))
         counts = (sum(each[name] for each in facts) for name in ("devices", "events"))
         rows.append(
             (

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import polars as pl
 
@@ -13,6 +14,12 @@ from xprof_frames.units import printable, shorten, text_table, time_text
 
 _WIDTH, _MOST_RUNS, _NOTABLE_SHARE = 100, 25, 0.02
 _PART_NAMES = {name: name.removesuffix("_ps").replace("_", " ") for name in steps.PARTS}
+_STEP_SOURCES = {
+    "steps_line": "the Steps line",
+    "annotation": "host annotations",
+    "module": "the dominant module",
+}
+_LOW_PEAK_SHARE = 0.3
 _Finding = tuple[float, str]  # the share of time at stake, and the sentence
 
 
@@ -57,51 +64,38 @@ def _step_time(found: pl.DataFrame) -> str:
     if not steady.height:
         return "none found"
     median, p90 = (time_text(steady["duration_ps"].quantile(q, "linear") or 0) for q in (0.5, 0.9))
-    origin = {
-        "steps_line": "the Steps line",
-        "annotation": "host annotations",
-        "module": "the dominant module",
-    }[steady["source"][0]]
-    return f"median {median}, p90 {p90} over {steady['step'].n_unique()} steady of {found['step'].n_unique()}, from {origin}"
+    counted = f"{steady['step'].n_unique()} steady of {found['step'].n_unique()}"
+    return f"median {median}, p90 {p90} over {counted}, from {_STEP_SOURCES[steady['source'][0]]}"
 
 
 def _findings(hosts: Sequence[Host], times: pl.DataFrame) -> Iterator[_Finding]:
     if not (total := _total(times, "total_time_ps")):
         return
-    gaps = _main_cores(idle.idle_gaps(hosts, int(total / times.height / 10_000)))
-    if gaps.height:
-        gap, share = gaps.row(0, named=True), _total(times, "idle_ps") / total
+    for gap in _first(_main_cores(idle.idle_gaps(hosts, int(total / times.height / 10_000)))):
+        share = _total(times, "idle_ps") / total
+        longest = f"{time_text(gap['duration_ps'])} on {gap['device']}"
         doing = f", host in {shorten(gap['host_activity'], 30)}" if gap["host_activity"] else ""
-        yield (
-            share,
-            f"Idle {share:.0%} of the time; longest gap {time_text(gap['duration_ps'])} on {gap['device']}{doing}",
-        )
-    if (collectives := overlap.collectives(hosts)).height:
+        yield share, f"Idle {share:.0%} of the time; longest gap {longest}{doing}"
+    for op in _first(overlap.collectives(hosts)):
         share = _total(times, "exposed_collective_ps") / total
-        yield (
-            share,
-            f"Exposed collectives take {share:.0%}; most in {collectives['name'][0]} ({time_text(collectives['mean_time_ps'][0])} each)",
-        )
-        if (late := stragglers.stragglers(hosts)).height and (worst := late.row(0, named=True))["times_last"]:
-            place = f"{worst['host']} {worst['device']}" if len(hosts) > 1 else worst["device"]
-            yield (
-                worst["total_late_ps"] * times.height / total,
-                f"{place} comes last in {worst['last_share']:.0%} of {worst['basis']}, by {time_text(worst['mean_late_ps'])} on average",
-            )
+        worst = f"{shorten(op['name'], 30)} ({time_text(op['mean_time_ps'])} each)"
+        yield share, f"Exposed collectives take {share:.0%}; most in {worst}"
+        for late in _first(stragglers.stragglers(hosts).filter(pl.col("times_last") > 0)):
+            place = f"{late['host']} {late['device']}" if len(hosts) > 1 else late["device"]
+            how = f"in {late['last_share']:.0%} of {late['basis']}, by {time_text(late['mean_late_ps'])}"
+            yield late["total_late_ps"] * times.height / total, f"{place} comes last {how} on average"
     share = _total(times, "exposed_copy_ps") / total
     yield share, f"Exposed copies take {share:.0%}"
     share = _total(offloads.offloads(hosts), "tensorcore_wait_ps") / total
     yield share, f"TensorCores wait for SparseCores {share:.0%} of the time"
-    slow = roofline.roofline(hosts, ["op", "activity"]).filter(
-        pl.col("peak_share") < 0.3, pl.col("bound").is_not_null(), pl.col("activity") == "compute"
-    )
-    if slow.height:
-        op = slow.row(0, named=True)
-        share = op["self_time_ps"] / total
-        yield (
-            share,
-            f"{shorten(op['name'], 30)} takes {share:.0%} and reaches {op['peak_share']:.0%} of the {op['bound']} peak",
-        )
+    bounded = roofline.roofline(hosts, ["op", "activity"]).drop_nulls("bound")
+    for op in _first(bounded.filter(pl.col("peak_share") < _LOW_PEAK_SHARE, activity="compute")):
+        share, reached = op["self_time_ps"] / total, f"{op['peak_share']:.0%} of the {op['bound']} peak"
+        yield share, f"{shorten(op['name'], 30)} takes {share:.0%} and reaches {reached}"
+
+
+def _first(frame: pl.DataFrame) -> list[dict[str, Any]]:
+    return frame.head(1).rows(named=True)
 
 
 def _of_run(hosts: Sequence[Host], unread: int) -> Iterator[tuple[str, str]]:
@@ -109,7 +103,8 @@ def _of_run(hosts: Sequence[Host], unread: int) -> Iterator[tuple[str, str]]:
     yield "Run", run["run"]
     yield (
         "Hardware",
-        f"{run['hardware']}: {_count(run['devices'], 'device')} on {_count(len(hosts), 'host')}, {_count(run['events'], 'event')}",
+        f"{run['hardware']}: {_count(run['devices'], 'device')} on {_count(len(hosts), 'host')}, "
+        f"{_count(run['events'], 'event')}",
     )
     yield "Trace", _completeness(hosts, unread)
     yield "Steps", _step_time(_main_cores(steps.steps(hosts)))

@@ -57,7 +57,8 @@ ANSWERS = {
     ),
     "idle": Answer(
         lambda p, _: p.idle(),
-        "device is_traced total_time_ps busy_time_ps idle_time_ps idle_share xprof_idle_time_ps xprof_duty_cycle",
+        "device is_traced total_time_ps busy_time_ps idle_time_ps idle_share xprof_idle_time_ps "
+        "xprof_duty_cycle",
         "the profile has no devices",
         rows=None,
     ),
@@ -73,7 +74,8 @@ ANSWERS = {
     ),
     "steps": Answer(
         lambda p, _: p.steps(),
-        "device step duration_ps compute_ps exposed_collective_ps exposed_copy_ps idle_ps is_warmup is_cut_off source",
+        "device step duration_ps compute_ps exposed_collective_ps exposed_copy_ps idle_ps is_warmup "
+        "is_cut_off source",
         "the profile has no Steps line, no step annotation and no XLA module",
     ),
     "calls": Answer(
@@ -83,13 +85,15 @@ ANSWERS = {
     ),
     "overlap": Answer(
         lambda p, _: p.overlap(),
-        "device total_time_ps compute_ps hidden_collective_ps exposed_collective_ps hidden_copy_ps exposed_copy_ps idle_ps",
+        "device total_time_ps compute_ps hidden_collective_ps exposed_collective_ps hidden_copy_ps "
+        "exposed_copy_ps idle_ps",
         _NO_DEVICE_OPS,
         rows=None,
     ),
     "collectives": Answer(
         lambda p, _: p.collectives(),
-        "name kind payload_bytes group_size occurrences mean_time_ps exposed_time_ps algorithm_bytes_per_s bus_bytes_per_s",
+        "name kind payload_bytes group_size occurrences mean_time_ps exposed_time_ps "
+        "algorithm_bytes_per_s bus_bytes_per_s",
         "no collective ran on a device",
     ),
     "stragglers": Answer(
@@ -99,7 +103,8 @@ ANSWERS = {
     ),
     "kernels": Answer(
         lambda p, _: p.kernels(),
-        "kernel name occurrences time_ps mean_time_ps grid_x block_x registers static_shared_bytes occupancy_share",
+        "kernel name occurrences time_ps mean_time_ps grid_x block_x registers static_shared_bytes "
+        "occupancy_share",
         "the profile has no GPU kernels",
     ),
     "roofline": Answer(

@@ -90,7 +90,7 @@ def show(
     rows: int | None = _TABLE_ROWS,
     each: Sequence[str] = (),
 ) -> None:
-    """`usual` are the columns of a table; files get them all. A table has the first `rows` of `each` group."""
+    """A table has the `usual` columns, and the first `rows` of `each` group. Files get everything."""
     kind = format_of(options)
     most = options.top if options.top is not None else rows if kind == "table" else None
     groups = [name for name in each if name in frame.columns]

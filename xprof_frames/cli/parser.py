@@ -123,10 +123,14 @@ def build() -> argparse.ArgumentParser:
     def switch(purpose: str) -> dict[str, Any]:
         return {"action": "store_true", "help": purpose}
 
+    def matching(column: str) -> dict[str, Any]:
+        return {"metavar": "REGEX", "help": f"only where the {column} matches"}
+
     by = {
         "default": "op",
         "metavar": "A,B",
-        "help": "op (default), category, module, scope, framework_op, source_line, device, host, or any columns of ops",
+        "help": "op (default), category, module, scope, framework_op, source_line, device, host, or "
+        "any columns of ops",
     }
     depth = {"type": _count, "metavar": "N", "help": "with --by scope, how many of its parts to keep"}
     side = {"choices": ["device", "host"], "help": "default: device ops, or host ops where there are none"}
@@ -171,10 +175,9 @@ def build() -> argparse.ArgumentParser:
     add(
         "hlo",
         "list HLO instructions",
-        **{
-            name: {"metavar": "REGEX", "help": f"only where the {name} matches"}
-            for name in ("name", "opcode", "module")
-        },
+        name=matching("name"),
+        opcode=matching("opcode"),
+        module=matching("module"),
         ran=switch("only those that ran"),
     )
     add(

@@ -118,7 +118,8 @@ def anonymize(hosts: Sequence[Host], prefixes: Mapping[str, str]) -> list[Host]:
         )
         if scrubber.leftovers:
             warn(
-                f"{scrubber.leftovers} HLO programs of {host.name} still hold a source prefix, in fields that cannot be rewritten"
+                f"{scrubber.leftovers} HLO programs of {host.name} still hold a source prefix, in "
+                "fields that cannot be rewritten"
             )
         result.append(host.edited(scrubbed, name=aliases[host]))
     return result

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xprof_frames.hlo.attributes import replica_groups
 from xprof_frames.hlo.module import Computation, Instruction, Module
 from xprof_frames.hlo.shape import Shape
-from xprof_frames.hlo.text import ELEMENTWISE, TRANSCENDENTAL, replica_groups
+from xprof_frames.hlo.text import ELEMENTWISE, TRANSCENDENTAL
 from xprof_frames.names import COLLECTIVES
 
 _FREE = frozenset(
@@ -108,8 +109,8 @@ class CostModel:
             return self._callee(instruction.calls[0])
         if opcode == "while":
             trips = int(self._config(instruction)["known_trip_count"].get("n", 0))
-            return Cost(
-                *(None if each is None else each * trips for each in self._callee(instruction.calls[0]))
+            return Cost._make(
+                None if each is None else each * trips for each in self._callee(instruction.calls[0])
             )
         if opcode == "conditional":
             return Cost()

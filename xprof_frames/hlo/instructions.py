@@ -7,9 +7,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from xprof_frames import names
+from xprof_frames import arrays, names
 from xprof_frames.arrays import INT64_MAX, bounds_of
 from xprof_frames.hlo import costs, text
+from xprof_frames.hlo.attributes import attributes_of
 from xprof_frames.hlo.costs import CostModel
 from xprof_frames.hlo.module import Instruction
 from xprof_frames.hlo.shape import Shape
@@ -17,7 +18,7 @@ from xprof_frames.tables import schema
 from xprof_frames.tables.schema import Column, Table, flag, integer, shared
 
 _DIMS = pl.List(pl.Int64)
-_SHAPE = pl.Schema(
+_SHAPE = arrays.schema(
     {
         "shape": pl.String,
         "element_type": pl.String,
@@ -97,7 +98,7 @@ class Describer:
         file, line, stack = self._source(model, metadata.stack_frame_id)
         if metadata.source_file:
             file, line = metadata.source_file, metadata.source_line
-        attributes = list(text.attributes(instruction, model.module))
+        attributes = list(attributes_of(instruction, model.module))
         self._rows.append(
             (
                 instruction.name,

@@ -1,5 +1,6 @@
 """One compiled program, parsed and indexed."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -47,12 +48,12 @@ def is_hlo_proto(data: bytes) -> bool:
 
 def parse_module_proto(data: bytes) -> HloModuleProto:
     """The module of an HloProto, or an HloModuleProto itself."""
-    for parse in (lambda: HloProto.FromString(data).hlo_module, lambda: HloModuleProto.FromString(data)):
-        try:
-            if (module := parse()).computations:
-                return module
-        except DecodeError:
-            continue
+    with contextlib.suppress(DecodeError):
+        if (module := HloProto.FromString(data).hlo_module).computations:
+            return module
+    with contextlib.suppress(DecodeError):
+        if (module := HloModuleProto.FromString(data)).computations:
+            return module
     raise BadDataError("the HLO proto is corrupt")
 
 
@@ -110,7 +111,7 @@ class Module:
     def stack(self, frame_id: int) -> list[tuple[str, int, int]]:
         """File, line and column of each frame, innermost first."""
         if frame_id not in self._stacks:
-            index, frames, current, seen = self.proto.stack_frame_index, [], frame_id, set()
+            index, frames, current, seen = self.proto.stack_frame_index, [], frame_id, set[int]()
             while (
                 0 < current <= len(index.stack_frames)
                 and current not in seen
@@ -128,7 +129,7 @@ class Module:
 
 
 def _callees_first(computations: list[Computation], limits: Limits) -> tuple[list[Computation], int]:
-    """An order in which each computation follows all that it calls, and the depth. Refuses cycles and absurd nesting."""
+    """An order in which callees come first, and the depth. Refuses cycles and absurd nesting."""
     callers: dict[Computation, list[Computation]] = {each: [] for each in computations}
     waiting, depth = {}, dict.fromkeys(computations, 1)
     for computation in computations:

@@ -61,12 +61,14 @@ class Repair:
         head = bytes(self.data[:65536])
         if head.count("\ufffd".encode()) > 3 and b"\xc0" not in head and b"\x80\x80" not in head:
             return "was saved as text, which replaced its bytes for good; copy the original again as binary"
-        if not head.startswith(b"\n") or not re.search(rb"/host:|/device:|Task Environment|\x1a", head):
-            if not (self.is_cut_off and head.startswith(b"\n")):
-                return f"is not an XSpace profile (malformed at byte {self.first_bad_byte or 0:,})"
+        if not head.startswith(b"\n") or not (
+            self.is_cut_off or re.search(rb"/host:|/device:|Task Env|\x1a", head)
+        ):
+            return f"is not an XSpace profile (malformed at byte {self.first_bad_byte or 0:,})"
         advice = "on_error='salvage' or --on-error salvage reads what is left"
         if self.is_cut_off:
-            return f"is cut off at byte {len(self.data):,}, in a field from byte {self.first_bad_byte:,}; {advice}"
+            place = f"at byte {len(self.data):,}, in a field from byte {self.first_bad_byte:,}"
+            return f"is cut off {place}; {advice}"
         return f"is corrupt at byte {self.first_bad_byte or 0:,}; {advice}"
 
     def _note(self, offset: int, is_cut_off: bool) -> None:

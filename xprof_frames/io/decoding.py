@@ -112,7 +112,7 @@ def declared_stats(stat_metadata: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def find_ids(known: Sequence[Array], wanted: Sequence[Array]) -> Array:
+def find_ids(known: Sequence[Array], wanted: Sequence[Array] | Array) -> Array:
     """The row of each wanted (plane, id) among the known ones, which are sorted; or -1."""
     if not len(known[0]):
         return np.full(len(wanted[0]), -1)

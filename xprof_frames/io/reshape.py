@@ -82,9 +82,10 @@ def concatenate(spaces: Sequence[Space]) -> Space:
     first_event = bounds_of(np.array([len(space.events) for space in spaces]))
 
     def frames(name: str) -> pl.DataFrame:
-        shifted = zip(spaces, first_plane.tolist(), strict=False)
+        parts: list[pl.DataFrame] = [getattr(space, name) for space in spaces]
+        shifted = zip(parts, first_plane.tolist(), strict=False)
         return pl.concat(
-            [getattr(s, name).with_columns(pl.col("plane") + n) for s, n in shifted], rechunk=True
+            [part.with_columns(pl.col("plane") + first) for part, first in shifted], rechunk=True
         )
 
     def stats(name: str, first_owner: Array) -> Stats:

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, Rows, bounds_of, ranges
+from xprof_frames.arrays import Array, Rows, bounds_of, ranges, schema
 
 
 class Kind(IntEnum):
@@ -41,7 +41,7 @@ LINES = pl.Schema(
         **dict.fromkeys(["name", "display_name"], pl.String),
     }
 )
-METADATA = pl.Schema(
+METADATA = schema(
     {
         "plane": pl.Int64,
         "id": pl.Int64,

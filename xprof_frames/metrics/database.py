@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from xprof_frames.arrays import exact_sum
 from xprof_frames.hlo import programs, text
+from xprof_frames.hlo.attributes import attributes_of
 from xprof_frames.hlo.module import Instruction, Module
 from xprof_frames.metrics import messages, totals, xprof_totals
 from xprof_frames.ops import offloads, tpu
@@ -259,7 +260,7 @@ def _add_listed_children(ops: dict[_Key, OpMetrics], host: Host, rows: pl.DataFr
     ):
         db = OpMetricsDb()
         messages.add_rows(db, members)
-        messages.combine(ops[key].children, db, count_cores=True)  # type: ignore[index]
+        messages.combine(ops[key].children, db, count_cores=True)
 
 
 def _add_fused_children(
@@ -284,7 +285,7 @@ def _add_fused(op: OpMetrics, fusion: Instruction, module: Module, cores: int, d
                 category=text.category(each),
                 provenance=f"{metadata.op_name}:{metadata.op_type}",
                 deduplicated_name=metadata.deduplicated_name,
-                long_name=text.expression(each, list(text.attributes(each, module))),
+                long_name=text.expression(each, list(attributes_of(each, module))),
                 occurrences=cores,
                 num_cores=cores,
             )

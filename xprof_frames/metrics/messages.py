@@ -160,7 +160,11 @@ def add_rows(db: OpMetricsDb, frame: pl.DataFrame) -> list[OpMetrics]:
         )
     if source := {field: name for name, field in _SOURCE.items() if name in present}:
         has_source = pl.any_horizontal(pl.col(name).is_not_null() for name in source.values())
-        columns.append(pl.when(has_source).then(pl.struct(**source)).alias("source_info"))
+        columns.append(
+            pl.when(has_source)
+            .then(pl.struct(pl.col(name).alias(field) for field, name in source.items()))
+            .alias("source_info")
+        )
     fields = frame.select(columns).with_columns(
         pl.col(name).cast(pl.Int64).clip(0, _UINT32_MAX) for name in present & {"occurrences"}
     )

@@ -11,7 +11,7 @@ from xprof_frames.ops import base
 from xprof_frames.ops.table import COSTS, DERIVED, OPS, SIDES
 from xprof_frames.tables import lazy
 from xprof_frames.tables.host import Host
-from xprof_frames.tables.schema import Column, Table, integer, real, shared
+from xprof_frames.tables.schema import Column, DType, Table, integer, real, shared
 
 _NUMBERS = {
     "occurrences": integer("How often it ran. On a GPU, kernels are counted."),
@@ -51,8 +51,7 @@ OP_METRICS = Table(
     hlo_module_id=Column(pl.UInt64, "`program_id`, under its name in the proto."),
     **shared("scope"),
     **{name: OPS.columns[name] for name in _DETAILS},
-    more="With `by`, its columns take the place of those that describe one op.",
-)
+).and_more("With `by`, its columns take the place of those that describe one op.")
 _ALIASES = {
     "op": ["program_id", "name"],
     "source": ["source_file", "source_line"],
@@ -152,7 +151,7 @@ def op_metrics(
     if per_op:
         scope = {} if "scope" in keys else {"scope": DERIVED["scope"]}
         grouped = grouped.with_columns(hlo_module_id="program_id", **scope)
-    schema = {
+    schema: dict[str, DType] = {
         name: OPS.schema[name.removeprefix("by_")]
         for name in ("run", "core_type", *keys)
         if not (per_op and name == "program_id")

@@ -71,14 +71,17 @@ def _sum_batch(batch: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
     )
 
 
-def host_totals(host: Host, side: str, by: Sequence[str] = ()) -> pl.DataFrame:
-    """One row per definition that ran, split further by columns that belong to single executions."""
-    if not by and host.kept is None:
+def host_totals(host: Host, side: str) -> pl.DataFrame:
+    """One row per definition that ran."""
+    if host.kept is None:
         return _device_totals(host) if side == "device" else _host_side_totals(host)
-    return _totals(host, side, by)
+    return _totals(host, side)
 
 
-def _totals(host: Host, side: str, by: Sequence[str] = ()) -> pl.DataFrame:
+def _totals(
+    host: Host, side: str, by: Sequence[str] = (), columns: Sequence[str] | None = None
+) -> pl.DataFrame:
+    """`by` splits the rows further, by columns that belong to single executions."""
     ops, keys = ops_table.ops_of(host, side), [f"by_{name}" for name in by]
 
     def total(batch: pl.DataFrame) -> pl.DataFrame:
@@ -94,7 +97,10 @@ def _totals(host: Host, side: str, by: Sequence[str] = ()) -> pl.DataFrame:
         )
     sums = pl.concat(list(map(total, ops.batches)) if by else in_threads(total, ops.batches), rechunk=True)
     is_aligned = np.array_equal(sums["op"].to_numpy(), np.arange(ops.definitions.height))
-    return (ops.definitions if is_aligned else ops.definitions[sums["op"]]).hstack(sums)
+    definitions = ops.definitions.select(
+        name for name in base.DEFINITIONS if columns is None or name in columns
+    )
+    return (definitions if is_aligned else definitions[sums["op"]]).hstack(sums)
 
 
 _device_totals = remembered(lambda host: _totals(host, "device"))
@@ -117,7 +123,9 @@ def totals(hosts: Sequence[Host], side: str, columns: Sequence[str], by: Sequenc
             )
         else:
             wanted = [*columns, *(f"by_{name}" for name in by)]
-            frames += [labelled(host_totals(host, side, by).select(wanted), host) for host in members]
+            for host in members:
+                found = _totals(host, side, by, columns) if by else host_totals(host, side)
+                frames.append(labelled(found.select(wanted), host))
     if not frames:
         schema = {name: TOTALS[name] for name in columns} | {
             f"by_{name}": ops_table.OPS.schema[name] for name in by

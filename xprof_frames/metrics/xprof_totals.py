@@ -14,6 +14,7 @@ from xprof_frames.proto.xplane_pb2 import CoreDetails
 from xprof_frames.sweep import Coverage
 from xprof_frames.tables import event_data, grouping, layout, stat_columns
 from xprof_frames.tables.host import Host
+from xprof_frames.tables.schema import DType
 
 _OFF_DUTY = [
     "async-done",
@@ -190,12 +191,12 @@ def duty_cycles(host: Host) -> pl.DataFrame:
         sure_time = covered(3) if any((part[2] != part[3]).any() for part in parts) else busy_time
         return planes, busy_time, span - busy_time, sure_time, span - sure_time
 
-    schema = {"plane_row": pl.List(pl.Int64), **dict.fromkeys(_DUTY, pl.Int64)}
+    schema: dict[str, DType] = {"plane_row": pl.List(pl.Int64), **dict.fromkeys(_DUTY, pl.Int64)}
     return pl.DataFrame(in_threads(of_chip, _chips(host)), schema, orient="row")
 
 
 def precision_times(host: Host) -> tuple[int, int]:
-    """Time of 16-bit and of 32-bit GPU kernels within steps. A step's devices are unioned, and 16 bits win."""
+    """Time of 16-bit and of 32-bit GPU kernels in steps. A step's devices are unioned; 16 bits win."""
     rows = event_data.having(host, "correlation_id", layout.events_of(host, "GPU", "ops"))
     rows = rows if host.kept is None else rows[host.kept[rows]]
     if not len(rows):

@@ -83,7 +83,7 @@ class _Finder:
         return self._rows[instruction], named is not None
 
     def _kernels(self, module: Module) -> dict[str, Instruction | None]:
-        """XLA names a kernel after its instruction. Deduplicated instructions share one, and stay unmatched."""
+        """XLA names a kernel after its instruction. Those that share a kernel stay unmatched."""
         if module not in self._by_kernel:
             owners: dict[str, Instruction | None] = {}
             for each in module.instructions():

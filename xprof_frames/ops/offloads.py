@@ -74,16 +74,26 @@ def _by_ids(modules: pl.DataFrame, starts: pl.DataFrame, ids: list[str]) -> pl.D
     return modules.join(unique.select(*ids, "launch_event_id"), on=ids).select(_PAIR)
 
 
+def _by_context(modules: pl.DataFrame, starts: pl.DataFrame) -> pl.DataFrame:
+    return _by_ids(modules, starts, ["chip", "context", "context_type"])
+
+
+def _by_index(modules: pl.DataFrame, starts: pl.DataFrame) -> pl.DataFrame:
+    return _by_ids(modules, starts, [*KEY, "index"])
+
+
 def _by_order(modules: pl.DataFrame, starts: pl.DataFrame) -> pl.DataFrame:
     """The nth of a key to the nth, where both sides are complete. This holds even if clocks differ."""
     turn = {"turn": pl.int_range(pl.len()).over(KEY), "turns": pl.len().over(KEY)}
-    pairs = modules.with_columns(**turn).join(starts.with_columns(**turn), on=[*KEY, *turn])
+    pairs = (
+        _unindexed(modules, starts).with_columns(**turn).join(starts.with_columns(**turn), on=[*KEY, *turn])
+    )
     return pairs.filter((pl.col("end_ps") >= pl.col("start_ps_right")).all().over(KEY)).select(_PAIR)
 
 
 def _by_time(modules: pl.DataFrame, starts: pl.DataFrame) -> pl.DataFrame:
     """To the latest launch of its key that came before it, unless an earlier execution took that."""
-    pairs = modules.join_asof(
+    pairs = _unindexed(modules, starts).join_asof(
         starts.select(*KEY, "start_ps", "launch_event_id"), on="start_ps", by=KEY, check_sortedness=False
     )
     return pairs.select(_PAIR).drop_nulls().unique("launch_event_id", keep="first")
@@ -98,14 +108,8 @@ def executions(host: Host) -> pl.DataFrame:
     )
     modules, free = everything.sort("start_ps", "event_id"), starts
     found = []
-    for match in (
-        lambda modules, free: _by_ids(modules, free, ["chip", "context", "context_type"]),
-        lambda modules, free: _by_ids(modules, free, [*KEY, "index"]),
-        # Differing indexes rule a pair out, so only those without one are left to guess.
-        lambda modules, free: _by_order(*_unindexed(modules, free)),
-        lambda modules, free: _by_time(*_unindexed(modules, free)),
-    ):
-        found.append(match(modules, free))  # type: ignore[no-untyped-call]
+    for match in (_by_context, _by_index, _by_order, _by_time):
+        found.append(match(modules, free))
         modules = modules.filter(~pl.col("event_id").is_in(found[-1]["event_id"].implode()))
         free = free.filter(~pl.col("launch_event_id").is_in(found[-1]["launch_event_id"].implode()))
         if not modules.height or not free.height:
@@ -124,11 +128,12 @@ def executions(host: Host) -> pl.DataFrame:
     )
 
 
-def _unindexed(modules: pl.DataFrame, starts: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+def _unindexed(modules: pl.DataFrame, starts: pl.DataFrame) -> pl.DataFrame:
+    """Differing indexes rule a pair out, so only executions without one are left to guess."""
     indexed = (
         starts.filter(pl.col("index").is_not_null() & (pl.len().over(*KEY, "index") == 1))
         .select(KEY)
         .unique()
     )
     settled = modules.drop_nulls("index").join(indexed, on=KEY, how="semi")["event_id"]
-    return modules.filter(~pl.col("event_id").is_in(settled.implode())), starts
+    return modules.filter(~pl.col("event_id").is_in(settled.implode()))

@@ -75,7 +75,7 @@ def _modules(host: Host) -> pl.DataFrame:
     )
     entries = np.append(programs.entry_rows(host), np.unique(host.space.events.metadata[events]))
     is_declared = np.arange(len(entries)) < len(programs.entry_rows(host))
-    found = host.space.metadata[entries].filter(pl.col("name").str.ends_with(")") | is_declared)
+    found = host.space.metadata[entries].filter(pl.col("name").str.ends_with(")") | pl.Series(is_declared))
     return programs.identify(found).unique("program_id", keep="first").sort("program_id")
 
 

@@ -36,6 +36,11 @@ def top(metrics: pl.DataFrame, count: int = 15) -> Chart:
     size, unit = base.scaled(rows["self_time_ps"])
     rows = rows.with_columns(full=base.group_names(rows, "occurrences"))
     is_op = "category" in rows.columns and "name" in rows.columns
+    if {"module", "program_id"} <= set(rows.columns):  # ops of different programs may share a name
+        program = pl.format("{}  {}({})", "full", pl.col("module").fill_null(""), "program_id")
+        rows = rows.with_columns(
+            full=pl.when(pl.col("full").is_duplicated()).then(program).fill_null(pl.col("full"))
+        )
     colour = pl.col("category").fill_null("unknown") if is_op else pl.col("core_type")
     data = rows.select(
         name="full",
@@ -174,8 +179,11 @@ def icicle(metrics: pl.DataFrame, depth: int = 6) -> Chart:
     prefixes = [pl.col("parts").list.head(level + 1).list.join("/") for level in range(depth)]
     # Heaviest first at every level; the leaves of one scope then lie side by side.
     order = [key for prefix in prefixes for key in (-time.sum().over(prefix), prefix)]
-    leaves = leaves.sort(*(key.alias(str(n)) for n, key in enumerate(order))).with_columns(
-        x2=time.cum_sum() / size, x=(time.cum_sum() - time) / size
+    keys = {f"key{number}": key for number, key in enumerate(order)}
+    leaves = (
+        leaves.with_columns(**keys)
+        .sort(list(keys))
+        .with_columns(x2=time.cum_sum() / size, x=(time.cum_sum() - time) / size)
     )
     boxes = pl.concat(
         leaves.filter(pl.col("parts").list.len() > level)
@@ -213,6 +221,8 @@ def icicle(metrics: pl.DataFrame, depth: int = 6) -> Chart:
 def roofline(points: pl.DataFrame, count: int = 200) -> Chart:
     """Achieved FLOP/s against intensity, under the device's roof, from `roofline()`. Area shows time.
 
+    Ops with under 2% of the time of the largest are left out.
+
     >>> chart = xf.plot.roofline(xf.example().roofline())
     """
     base.need(
@@ -226,7 +236,9 @@ def roofline(points: pl.DataFrame, count: int = 200) -> Chart:
     )
     rows = points.filter(
         pl.col("intensity") > 0, pl.col("flops_per_s") > 0, pl.col("core_type") != "SPARSE_CORE"
-    ).head(count)
+    )
+    # Tiny ops lie decades below the rest, and would squeeze them into a corner.
+    rows = rows.filter(pl.col("self_time_ps") >= pl.col("self_time_ps").max() / 50).head(count)
     if not rows.height:
         return base.empty("Roofline", "No op has both FLOPs and bytes")
     alt, (peak, bandwidth) = base.altair(), rows.select("peak_flops_per_s", "peak_bytes_per_s").row(0)

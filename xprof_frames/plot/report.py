@@ -13,11 +13,13 @@ from xprof_frames.profile import Profile
 _ROWS = 15
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">
 <title>{title}</title>
 <style>
-body {{ font: 14px/1.45 system-ui, sans-serif; color: #1d2228; max-width: 1040px; margin: 2em auto; padding: 0 1em }}
+body {{ font: 14px/1.45 system-ui, sans-serif; color: #1d2228;
+  max-width: 1040px; margin: 2em auto; padding: 0 1em }}
 h2 {{ border-bottom: 1px solid #d8dce1; margin-top: 1.8em }}
 pre {{ background: #f4f6f8; padding: 1em; overflow-x: auto; font-size: 13px }}
 svg {{ max-width: 100%; height: auto; display: block; margin: 1em 0 }}

@@ -66,7 +66,8 @@ class Store:
         if version > FORMAT_VERSION:
             raise FileError(
                 self.root,
-                f"is a store of format {version}, and this version reads up to {FORMAT_VERSION}; upgrade xprof_frames",
+                f"is a store of format {version}, and this version reads up to {FORMAT_VERSION}; "
+                "upgrade xprof_frames",
             )
 
     def create(self) -> None:

@@ -213,12 +213,8 @@ class Part:
 
     def totals(self, hosts: Sequence[Host], columns: Sequence[str]) -> pl.DataFrame:
         files = [host.content.folder / "totals.parquet" for host in hosts if isinstance(host.content, Part)]
-        return parquet.read_many(
-            files,
-            pl.Schema(
-                {**{name: totals.TOTALS[name] for name in columns}, "run": pl.String, "host": pl.String}
-            ),
-        )
+        schema = {name: totals.TOTALS[name] for name in columns} | dict.fromkeys(["run", "host"], pl.String())
+        return parquet.read_many(files, pl.Schema(schema))
 
     def open(self, host: Host) -> Space:
         self._make_room(host)
@@ -250,7 +246,9 @@ class Part:
                 for owner, field in _OWNERS.items()
             },  # type: ignore[arg-type]
             declared_stats=pl.DataFrame(facts["declared_stats"], DECLARED_STATS, orient="row"),
-            **{name: tuple(facts[name]) for name in ("hostnames", "errors", "warnings")},
+            hostnames=tuple(facts["hostnames"]),
+            errors=tuple(facts["errors"]),
+            warnings=tuple(facts["warnings"]),
         )
         space.events.offsets[:] -= np.repeat(layout.local_line_starts_ps(space), np.diff(space.line_bounds))
         space.events.offsets[aggregated] = stored["aggregated_count"].drop_nulls().to_numpy()

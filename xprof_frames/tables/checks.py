@@ -104,15 +104,10 @@ def _odd_times(space: Space) -> Iterator[Problem]:
         "lines start over 13 days from the capture, read as that",
         int(is_far.sum()),
     )
-    if stat := space.event_stats.get("device_duration_ps"):
-        if stat.kinds_used <= {Kind.INT64, Kind.UINT64} and stat.bits.max() > TIME_MAX:
-            count = int((stat.bits > TIME_MAX).sum())
-            yield Problem(
-                "warning",
-                "negative_duration",
-                "device durations are negative or absurd, and were clipped",
-                count,
-            )
+    stat = space.event_stats.get("device_duration_ps")
+    if stat and stat.kinds_used <= {Kind.INT64, Kind.UINT64} and stat.bits.max() > TIME_MAX:
+        count = int((stat.bits > TIME_MAX).sum())
+        yield Problem("warning", "negative_duration", "device durations are out of range, and clipped", count)
 
 
 def _misfits(space: Space) -> Iterator[Problem]:

@@ -61,7 +61,9 @@ def sort(host: Host, planes_by: str, lines_by: str) -> Host:
         frame.select(pl.arg_sort_by(by, maintain_order=True)).to_series().to_numpy().astype(np.int64)
         for frame, by in ((space.planes, planes_by), (lines, lines_by))
     )
-    return host.edited(reshape.select(space, *orders, reshape.start_order(space)), kept=None)  # type: ignore[call-arg]
+    return host.edited(
+        reshape.select(space, next(orders), next(orders), reshape.start_order(space)), kept=None
+    )
 
 
 def shifted(space: Space, by_ns: int) -> Space:

@@ -31,8 +31,7 @@ EVENTS = Table(
     depth=integer("The number of events on its line that contain it."),
     parent_event_id=integer("The innermost of those."),
     occurrences=integer("1, or the count of an aggregated event."),
-    more="One typed column per stat. A stat with the name of a core column is `stat_<name>`.",
-)
+).and_more("One typed column per stat. A stat with the name of a core column is `stat_<name>`.")
 
 
 @stored_fact

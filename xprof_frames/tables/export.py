@@ -73,7 +73,8 @@ def write_xspace(hosts: Sequence[Host], path: PathLike, compress: bool | None, o
         if (size := sum(map(len, pieces))) > PROTOBUF_MAX_BYTES:
             raise FileError(
                 target,
-                f"would be {size:,} bytes, past XProf's 2 GB; filter() or aggregate() first, or use write_perfetto()",
+                f"would be {size:,} bytes, past XProf's 2 GB; filter() or aggregate() first, or use "
+                "write_perfetto()",
             )
         with target.writing() as file:
             if compress:

@@ -18,7 +18,8 @@ _Result = TypeVar("_Result")
 class Stored(Protocol):
     """A host in a store, which knows some things without being opened."""
 
-    facts: Mapping[str, Any]
+    @property
+    def facts(self) -> Mapping[str, Any]: ...
 
     def open(self, host: "Host") -> Space: ...
 

@@ -133,7 +133,7 @@ def line_starts_ps(host: Host) -> Array:
 
 
 def shifts_ps(start_times: Sequence[int | None]) -> list[int | None]:
-    """Per host, the time from the run's earliest start to its own; None where it has no place on that axis."""
+    """Per host, the time from the run's earliest start to its own; None if it has no place there."""
     first = min(filter(None, start_times), default=0)
     return [
         0 if not first else (time - first) * 1000 if time and time - first <= _ONE_DAY_NS else None

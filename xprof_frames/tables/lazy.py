@@ -116,7 +116,7 @@ def split_predicate(
     if predicate is None:
         return hosts, None
     schema = {"run": pl.String, "host": pl.String, **tag_schema(hosts)}
-    on_hosts, on_rows = [], []
+    on_hosts, on_rows = list[pl.Expr](), list[pl.Expr]()
     for condition in _conjuncts(predicate):
         names = set(condition.meta.root_names())
         (on_hosts if names and names <= schema.keys() else on_rows).append(condition)

@@ -117,7 +117,7 @@ def nearest_cause(host: Host, marked: Array) -> Array:
 def eager_events(host: Host) -> Array:
     """Per event, whether TensorFlow ran it op by op: by its stat, or else as XProf derives it."""
     everything = slice(0, len(host.space.events))
-    recorded = event_data.own_stat(host, "is_eager", everything).fill_null(0).to_numpy() != 0
+    recorded: Array = event_data.own_stat(host, "is_eager", everything).fill_null(0).to_numpy() != 0
     executes = event_data.named(host, layout.events_of(host, "HOST", "thread"), "EagerExecute")
     if not len(executes) or layout.is_grouped(host):
         return recorded

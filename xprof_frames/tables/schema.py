@@ -65,12 +65,17 @@ SHARED = {
 class Table:
     """The one declaration of a table. Positional columns are shared ones."""
 
-    def __init__(self, name: str, row: str, /, *shared: str, more: str = "", **columns: Column) -> None:
+    def __init__(self, name: str, row: str, /, *shared: str, **columns: Column) -> None:
         self.name = name
         self.row = row  # what one row is
-        self.more = more  # columns that depend on the profile or on arguments
+        self.more = ""
         self.columns = {column: SHARED[column] for column in shared} | columns
         self.schema = pl.Schema({column: declared.dtype for column, declared in self.columns.items()})
+
+    def and_more(self, columns: str) -> "Table":
+        """Describe the columns that depend on the profile, or on arguments."""
+        self.more = columns
+        return self
 
     def conform(self, frame: pl.DataFrame) -> pl.DataFrame:
         return conform(frame, self.schema)

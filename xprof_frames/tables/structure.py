@@ -27,8 +27,7 @@ PLANES = Table(
     timestamp_ns=integer("The earliest line timestamp, as stored; 0 with no lines."),
     is_grouped=flag("Whether XProf has marked steps in all planes of this host."),
     fingerprint=Column(pl.UInt64, "A hash of the names on the `XLA Modules` line; 0 with no such line."),
-    more="One typed column per plane stat.",
-)
+).and_more("One typed column per plane stat.")
 LINES = Table(
     "lines",
     "line",

@@ -1,0 +1,300 @@
+"""An instruction's attributes as text pairs, in the order and spelling in which XLA prints them."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from xprof_frames.hlo.module import Instruction, Module
+from xprof_frames.hlo.shape import numbered
+
+Attributes = Iterator[tuple[str, str]]
+
+_WITH_DIMENSIONS = frozenset({"broadcast", "concatenate", "reduce", "reverse", "transpose", "sort", "map"})
+_CALLEE_ROLES = {"while": ("body", "condition"), "select-and-scatter": ("select", "scatter")}
+_API_VERSIONS = {0: "UNSPECIFIED", 2: "STATUS_RETURNING", 3: "STATUS_RETURNING_UNIFIED", 4: "TYPED_FFI"}
+_PRECISIONS = {0: "default", 1: "high", 2: "highest"}
+_GROUPED = (
+    "all-reduce",
+    "all-gather",
+    "all-to-all",
+    "reduce-scatter",
+    "collective-broadcast",
+    "ragged-all-to-all",
+)
+
+
+def _braces(values: Iterable[object]) -> str:
+    return "{" + ",".join(map(str, values)) + "}"
+
+
+def _lists(message: Any, *names: str, always: bool = False) -> Attributes:
+    for name in names:
+        if (values := getattr(message, name)) or always:
+            yield (
+                name.replace("_dimensions", "_dims") if name.startswith(("lhs", "rhs")) else name,
+                _braces(values),
+            )
+
+
+def _flags(proto: Any, *names: str) -> Attributes:
+    return ((name, "true") for name in names if getattr(proto, name))
+
+
+def _window(proto: Any) -> Attributes:
+    dims = proto.window.dimensions
+    parts = {
+        "size": ([each.size for each in dims], None),
+        "stride": ([each.stride for each in dims], 1),
+        "pad": ([f"{each.padding_low}_{each.padding_high}" for each in dims], "0_0"),
+        "lhs_dilate": ([each.base_dilation for each in dims], 1),
+        "rhs_dilate": ([each.window_dilation for each in dims], 1),
+        "rhs_reversal": ([int(each.window_reversal) for each in dims], 0),
+    }
+    shown = [
+        f"{key}={'x'.join(map(str, values))}"
+        for key, (values, usual) in parts.items()
+        if any(v != usual for v in values)
+    ]
+    if dims:
+        yield "window", "{" + " ".join(shown) + "}"
+
+
+def _convolution(proto: Any) -> Attributes:
+    def labels(spatial: Iterable[int], **named: int) -> str:
+        places = {axis: str(number) for number, axis in enumerate(spatial)} | {
+            axis: key for key, axis in named.items()
+        }
+        return "".join(places[axis] for axis in sorted(places))
+
+    yield from _window(proto)
+    if proto.HasField("convolution_dimension_numbers"):
+        n = proto.convolution_dimension_numbers
+        image = labels(n.input_spatial_dimensions, b=n.input_batch_dimension, f=n.input_feature_dimension)
+        kernel = labels(
+            n.kernel_spatial_dimensions,
+            i=n.kernel_input_feature_dimension,
+            o=n.kernel_output_feature_dimension,
+        )
+        output = labels(n.output_spatial_dimensions, b=n.output_batch_dimension, f=n.output_feature_dimension)
+        yield "dim_labels", f"{image}_{kernel}->{output}"
+    for name in ("feature_group_count", "batch_group_count"):
+        if getattr(proto, name) > 1:
+            yield name, str(getattr(proto, name))
+    yield from _precision(proto)
+
+
+def _precision(proto: Any) -> Attributes:
+    if any(precisions := proto.precision_config.operand_precision):
+        yield "operand_precision", _braces(_PRECISIONS.get(each, each) for each in precisions)
+
+
+def _dot(proto: Any) -> Attributes:
+    for side in ("lhs", "rhs"):
+        yield from _lists(proto.dot_dimension_numbers, f"{side}_batch_dimensions")
+        yield from _lists(proto.dot_dimension_numbers, f"{side}_contracting_dimensions", always=True)
+    yield from _precision(proto)
+
+
+def _gather(proto: Any) -> Attributes:
+    numbers = proto.gather_dimension_numbers
+    yield from _lists(numbers, "offset_dims", "collapsed_slice_dims", "start_index_map", always=True)
+    yield from _lists(numbers, "operand_batching_dims", "start_indices_batching_dims")
+    yield "index_vector_dim", str(numbers.index_vector_dim)
+    yield "slice_sizes", _braces(proto.gather_slice_sizes)
+    yield from _flags(proto, "indices_are_sorted")
+
+
+def _scatter(proto: Any) -> Attributes:
+    numbers = proto.scatter_dimension_numbers
+    yield from _lists(
+        numbers, "update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims", always=True
+    )
+    yield from _lists(numbers, "input_batching_dims", "scatter_indices_batching_dims")
+    yield "index_vector_dim", str(numbers.index_vector_dim)
+    yield from _flags(proto, "indices_are_sorted", "unique_indices")
+
+
+def _slice(proto: Any) -> Attributes:
+    has_strides = any(each.stride != 1 for each in proto.slice_dimensions)
+    bounds = (
+        f"[{each.start}:{each.limit}{f':{each.stride}' * has_strides}]" for each in proto.slice_dimensions
+    )
+    yield "slice", "{" + ", ".join(bounds) + "}"
+
+
+def _pad(proto: Any) -> Attributes:
+    dims = proto.padding_config.dimensions
+    has_interior = any(each.interior_padding for each in dims)
+    yield (
+        "padding",
+        "x".join(
+            f"{d.edge_padding_low}_{d.edge_padding_high}{f'_{d.interior_padding}' * has_interior}"
+            for d in dims
+        ),
+    )
+
+
+def _compare(proto: Any) -> Attributes:
+    yield "direction", proto.comparison_direction
+    if proto.comparison_type == "TOTALORDER":
+        yield "type", proto.comparison_type
+
+
+def _iota_list(dims: Iterable[int], reshape: Iterable[int], permutation: Iterable[int]) -> str:
+    order = list(permutation)
+    transposed = f"T({','.join(map(str, order))})" if order != sorted(order) else ""
+    return f"[{','.join(map(str, dims))}]<=[{','.join(map(str, reshape))}]{transposed}"
+
+
+def replica_groups(proto: Any) -> tuple[str, int | None]:
+    """The groups of a collective as text, and the size of one; None where they are left implicit."""
+    iota = (
+        proto.iota_collective_device_list
+        if proto.HasField("iota_collective_device_list")
+        else proto.collective_device_list.iota_replica_group_list
+    )
+    if iota.num_devices_per_group:
+        dims = iota.num_replica_groups, iota.num_devices_per_group
+        return _iota_list(dims, iota.iota_reshape_dims, iota.iota_transpose_perm), iota.num_devices_per_group
+    if proto.HasField("mesh_axes_replica_group_list"):
+        mesh = proto.mesh_axes_replica_group_list
+        axes = dict(enumerate(mesh.mesh.axes))
+        used = [
+            (axes[each.mesh_axis_index], each.sub_axis_info.size)
+            for each in mesh.axes
+            if each.mesh_axis_index in axes
+        ]
+        whole = ",".join(f"'{axis.name}'={axis.size}" for axis in axes.values())
+        names = _braces(f"'{axis.name}'" for axis, _ in used)
+        return f"mesh[{whole}] {names}", math.prod(part or axis.size for axis, part in used)
+    groups = proto.replica_groups or proto.collective_device_list.replica_groups
+    return _braces(_braces(each.replica_ids) for each in groups), len(
+        groups[0].replica_ids
+    ) if groups else None
+
+
+def _collective(proto: Any) -> Attributes:
+    yield "replica_groups", replica_groups(proto)[0]
+    yield from _flags(proto, "constrain_layout")
+    if proto.opcode.startswith("all-gather"):
+        yield from _lists(proto, "dimensions")
+    yield from _flags(proto, "use_global_device_ids")
+    if not proto.opcode.startswith("all-gather"):
+        yield from _lists(proto, "dimensions")
+
+
+def _sharding(sharding: Any) -> str:
+    if sharding.type == 2:
+        return "{" + numbered(list(map(_sharding, sharding.tuple_shardings))) + "}"
+    if sharding.type == 3:
+        dims = sharding.tile_assignment_dimensions
+        listed = f"[{','.join(map(str, dims))}]{','.join(map(str, sharding.tile_assignment_devices))}"
+        devices = (
+            _iota_list(dims, sharding.iota_reshape_dims, sharding.iota_transpose_perm)
+            if sharding.iota_reshape_dims
+            else listed
+        )
+        return f"{{devices={devices}{' last_tile_dim_replicate' * sharding.replicate_on_last_tile_dim}}}"
+    maximal = f"maximal device={','.join(map(str, sharding.tile_assignment_devices))}"
+    return "{" + {0: "replicated", 1: maximal, 4: "manual"}.get(sharding.type, "unknown") + "}"
+
+
+def _aliasing(proto: Any) -> Attributes:
+    pairs = [
+        f"{_braces(each.output_shape_index)}: ({each.operand_index}, {_braces(each.operand_shape_index)})"
+        for each in proto.output_operand_aliasing
+    ]
+    if pairs:
+        yield "output_to_operand_aliasing", "{" + ", ".join(pairs) + "}"
+
+
+def _custom_call(proto: Any, module: Module) -> Attributes:
+    yield from _convolution(proto)
+    yield "custom_call_target", json.dumps(proto.custom_call_target)
+    if proto.constrain_layout:
+        shapes = (str(module.shape(each)) for each in proto.operand_shapes_with_layout)
+        yield "operand_layout_constraints", "{" + ", ".join(shapes) + "}"
+    yield from _flags(proto, "custom_call_has_side_effect")
+    yield from _aliasing(proto)
+    if proto.custom_call_api_version in _API_VERSIONS:
+        yield "api_version", f"API_VERSION_{_API_VERSIONS[proto.custom_call_api_version]}"
+
+
+_BY_OPCODE: dict[str, Callable[[Any], Iterable[tuple[str, str]]]] = {
+    "fusion": lambda proto: [("kind", proto.fusion_kind), *_aliasing(proto)],
+    "get-tuple-element": lambda proto: [("index", str(proto.tuple_index))],
+    "iota": lambda proto: [("iota_dimension", ",".join(map(str, proto.dimensions)))],
+    "dynamic-slice": lambda proto: [("dynamic_slice_sizes", _braces(proto.dynamic_slice_sizes))],
+    "reduce-precision": lambda proto: [
+        (name, str(getattr(proto, name))) for name in ("exponent_bits", "mantissa_bits")
+    ],
+    "fft": lambda proto: _lists(proto, "fft_length"),
+    "convolution": _convolution,
+    "reduce-window": _window,
+    "select-and-scatter": _window,
+    "dot": _dot,
+    "gather": _gather,
+    "scatter": _scatter,
+    "slice": _slice,
+    "pad": _pad,
+    "compare": _compare,
+    **{name + suffix: _collective for name in _GROUPED for suffix in ("", "-start")},
+}
+
+
+def attributes_of(instruction: Instruction, module: Module) -> Attributes:
+    proto, opcode = instruction.proto, instruction.opcode
+    if proto.channel_id > 0:
+        yield "channel_id", str(proto.channel_id)
+    if opcode in _BY_OPCODE:
+        yield from _BY_OPCODE[opcode](proto)
+    elif opcode == "custom-call":
+        yield from _custom_call(proto, module)
+    elif opcode in _WITH_DIMENSIONS or proto.dimensions:
+        yield "dimensions", _braces(proto.dimensions)
+        yield from _flags(proto, "is_stable")
+    elif opcode.startswith(("collective-permute", "send", "recv", "copy-start")):
+        if proto.source_target_pairs:
+            yield (
+                "source_target_pairs",
+                _braces(_braces((each.source, each.target)) for each in proto.source_target_pairs),
+            )
+        if proto.HasField("cross_program_prefetch_index"):
+            yield "cross_program_prefetch_index", str(proto.cross_program_prefetch_index)
+        yield from _flags(proto, "is_host_transfer")
+    if instruction.calls:
+        yield from _callees(instruction)
+    if proto.HasField("sharding"):
+        yield "sharding", _sharding(proto.sharding)
+    if proto.HasField("frontend_attributes") and (pairs := sorted(proto.frontend_attributes.map.items())):
+        yield (
+            "frontend_attributes",
+            _braces(f"{key}={value if value.startswith('{') else json.dumps(value)}" for key, value in pairs),
+        )
+    if instruction.predecessors:
+        yield (
+            "control-predecessors",
+            "{" + ", ".join(f"%{each.name}" for each in instruction.predecessors) + "}",
+        )
+
+
+def _callees(instruction: Instruction) -> Iterable[tuple[str, str]]:
+    opcode, names = instruction.opcode, [f"%{each.name}" for each in instruction.calls]
+    if opcode in _CALLEE_ROLES:
+        pairs = list(zip(_CALLEE_ROLES[opcode], names, strict=False))
+        return pairs[::-1] if opcode == "while" else pairs
+    if (
+        opcode == "conditional"
+        and instruction.operands
+        and instruction.operands[0].shape.element_type == "pred"
+    ):
+        return zip(("true_computation", "false_computation"), names, strict=False)
+    if opcode in ("conditional", "custom-call"):
+        return [
+            (
+                "branch_computations" if opcode == "conditional" else "called_computations",
+                "{" + ", ".join(names) + "}",
+            )
+        ]
+    return [("calls" if opcode == "fusion" or opcode.startswith("async") else "to_apply", ", ".join(names))]
