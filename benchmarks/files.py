@@ -1,0 +1,61 @@
+"""The seeded profiles that the benchmarks read. Each is made once, alone in its folder under build/."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+FOLDER = Path(__file__).parent.parent / "build" / "benchmark"
+SHAPES = {
+    "tpu": "TPU, many events",
+    "metadata": "TPU, heavy metadata and HLO",
+    "gpu": "GPU, string stats",
+    "stacks": "host, deep Python stacks",
+}
+
+
+def profile(shape, scale=1):
+    """Made in another process, so that this one stays small and its children's peaks are their own."""
+    path = FOLDER / f"{shape}-{scale}" / "host0.xplane.pb"
+    if not path.exists():
+        subprocess.run([sys.executable, "-m", __name__, shape, str(scale), path], check=True)
+    for cache in set(path.parent.iterdir()) - {path}:  # XProf would reuse these
+        cache.unlink()
+    return path
+
+
+def _content(shape, scale):
+    from tools.builder import metadata_plane, space
+    from tools.synthetic_other import gpu_profile, python_stacks_profile
+    from tools.synthetic_tpu import Job
+
+    match shape:
+        case "tpu":
+            return Job(layers=713, trips=1, steps=150 * scale).profiles()[0]
+        case "metadata":
+            return Job(layers=7142 * scale, trips=1, steps=2, stack_frames=12).profiles()[0]
+        case "gpu":
+            return gpu_profile(4, 250 * scale, 250)
+        case "stacks":
+            return python_stacks_profile(8, 750_000 * scale)
+        case "small":
+            return Job(seed=scale).profiles()[0]
+        case "module":
+            lines = [
+                f"v{n + 1} = f32[64,64] "
+                + (
+                    f"add(v{n}, v0)"
+                    if n % 4
+                    else f"dot(v{n}, v0), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"
+                )
+                + f', metadata={{op_name="jit(f)/layer{n // 100}/op" source_file="model.py" source_line={n + 1}}}'
+                for n in range(100_000 * scale - 1)
+            ]
+            text = "HloModule chain\nENTRY main {\nv0 = f32[64,64] parameter(0)\n" + "\n".join(lines) + "\n}"
+            return space([metadata_plane("chain", 1, text)], "host0", 0)
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[3])
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.with_suffix(".partial").write_bytes(_content(sys.argv[1], int(sys.argv[2])))
+    target.with_suffix(".partial").rename(target)

@@ -1,0 +1,185 @@
+"""Each function prints one table of docs/benchmarks.md."""
+
+import functools
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.files import FOLDER, SHAPES, profile
+from benchmarks.measure import OURS, REPEATS, FailedError, header, medians, of_code, of_command, ratio, row
+
+BIN = Path(sys.executable).parent
+LOADED = f"{OURS}; p = xf.read(file)"
+OP_METRICS = "assert xf.read(file).op_metrics().height"
+QUICK = 3 * REPEATS  # what takes under a second is noisier, and cheap to repeat
+
+
+def _on(code, shape="tpu", scale=1, setup=OURS):
+    return lambda: of_code(code, setup, file=profile(shape, scale))
+
+
+def _xprof(shape):
+    return _on(
+        "plugin.xspace_to_tools_data([file], 'hlo_stats', {})\nassert list(Path(file).parent.glob('*op_stats*'))",
+        shape,
+        setup="from pathlib import Path; from xprof.convert import _pywrap_profiler_plugin as plugin",
+    )
+
+
+def _events_db(shape):
+    return _on(
+        "db.xspace_to_parquet(input_path=file, output_path=folder + '/events.parquet')",
+        shape,
+        setup="from xprof.convert.events_db.python import pywrap_events_db_c_api as db",
+    )
+
+
+def _profile_data(shape):
+    return _on(
+        "assert [(e.name, e.start_ns, e.duration_ns, dict(e.stats)) for plane in ProfileData.from_file(file).planes"
+        " for line in plane.lines for e in line.events]",
+        shape,
+        setup="from jax.profiler import ProfileData",
+    )
+
+
+def _xprof_rs(shape):
+    usage, output = of_command(BIN / "xprof-rs", "get_hlo_stats", profile(shape))
+    if "fusion" not in output:
+        raise FailedError("it lists no ops")
+    return usage
+
+
+def _megabytes(*files):
+    return f"{sum(file.stat().st_size for file in files) / 1e6:,.0f} MB"
+
+
+def peers():
+    header("profile", "reader", "time, peak memory", "time against ours")
+    for shape, title in SHAPES.items():
+        ours = "ours, `read(file).op_metrics()`"
+        found = medians(
+            {ours: _on(OP_METRICS, shape), "`xprof-rs get_hlo_stats`": functools.partial(_xprof_rs, shape)},
+            QUICK,
+        )
+        slow = {
+            "XProf `hlo_stats`": _xprof(shape),
+            "XProf Events DB export": _events_db(shape),
+        }
+        if shape == "tpu":
+            slow["ours, `read(file).op_metrics_db()`"] = _on("xf.read(file).op_metrics_db()")
+        found |= medians(slow) | medians({"JAX `ProfileData`": _profile_data(shape)}, 1)
+        for name, usage in found.items():
+            row(
+                f"{title}, {_megabytes(profile(shape))}" if name == ours else "",
+                name,
+                usage,
+                ratio(usage, found[ours]),
+            )
+
+
+def command():
+    contenders = {
+        "`xprof-frames ops FILE`, the whole process": lambda: of_command(
+            BIN / "xprof-frames", "ops", profile("tpu")
+        )[0],
+        "a process that imports Polars, PyArrow, NumPy and protobuf": lambda: of_command(
+            sys.executable, "-c", "import numpy, polars, pyarrow.compute, google.protobuf.message"
+        )[0],
+        "`read(file).op_metrics()`": _on(OP_METRICS),
+        "the same on a profile of 0.1 MB": _on(OP_METRICS, "small"),
+        "a query on two stat columns": _on(
+            "xf.read(file).sql('select sum(device_duration_ps), max(flops) from events')"
+        ),
+    }
+    header("what", "time, peak memory")
+    for name, usage in medians(contenders, QUICK).items():
+        row(name, usage)
+
+
+def scale():
+    header("profile", "file", "time, peak memory", "against the usual size: time", "memory")
+    for shape, times in [*((shape, 10) for shape in SHAPES), ("tpu", 5), ("tpu", 18)]:
+        usual, large = medians({size: _on(OP_METRICS, shape, size) for size in (1, times)}).values()
+        row(
+            f"{SHAPES[shape]} × {times}",
+            _megabytes(profile(shape, times)),
+            large,
+            ratio(large, usual),
+            ratio(large, usual, "peak_bytes"),
+        )
+
+
+def answers():
+    calls = ["op_metrics()", "op_metrics('step')", "op_metrics_db()", "idle()", "idle_gaps()", "offloads()", "steps()", "calls('fusion')",
+        "overlap()", "collectives()", "stragglers()", "roofline()", "memory()", "timeline()", "summary()"]  # fmt: skip
+    cases = {
+        **{f"p.{call}": ("tpu", LOADED) for call in calls},
+        "p.kernels()": ("gpu", LOADED),
+        "xf.diff(p, q)": ("tpu", f"{LOADED}; q = xf.read(file)"),
+    }
+    header("first call on a loaded profile", "seconds", "at ten times the size")
+    for code, (shape, setup) in cases.items():
+        usual = medians({code: _on(code, shape, 1, setup)})[code]
+        large = medians({code: _on(code, shape, 10, setup)}, 1)[code]
+        row(f"`{code}`", f"{usual.seconds:.2f}", ratio(large, usual))
+
+
+def hlo():
+    code = "assert xf.read(file).hlo.collect().height % 100_000 == 0"
+    found = medians({size: _on(code, "module", size) for size in (1, 3)})
+    header("instructions into `p.hlo`", "time, peak memory", "time against the first")
+    for size, usage in found.items():
+        row(f"{size * 100_000:,}", usage, ratio(usage, found[1]))
+
+
+def writing():
+    found = medians(
+        {
+            "`convert`": _on("xf.convert(file, folder + '/store')"),
+            "XProf Events DB export": _events_db("tpu"),
+            "`write_xspace`": _on("p.write_xspace(folder)", setup=LOADED),
+            "`write_perfetto`": _on("p.write_perfetto(folder + '/trace')", setup=LOADED),
+        }
+    )
+    header("writing the TPU profile", "time, peak memory", "time against `convert`")
+    for name, usage in found.items():
+        row(name, usage, ratio(usage, found["`convert`"]))
+    with tempfile.TemporaryDirectory() as store:
+        of_command(BIN / "xprof-frames", "convert", profile("tpu"), store)
+        print(
+            f"\nThe store takes {_megabytes(*Path(store).rglob('*.parquet'))}, and its input {_megabytes(profile('tpu'))}."
+        )
+
+
+def many():
+    header("small profiles, a run each", "`convert`", "`scan` and top ops per run")
+    for count in (100, 1000):
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            logs, store = Path(scratch, "logs"), Path(scratch, "store")
+            for number in range(count):
+                shutil.copytree(profile("small").parent, logs / f"run{number}")
+            converting = of_code(
+                "assert (xf.convert(logs, store)['status'] != 'failed').all()", logs=logs, store=store
+            )
+            top = f"assert xf.scan(store).op_metrics().group_by('run').head(3).height == {3 * count}"
+            row(f"{count:,}", converting, medians({top: functools.partial(of_code, top, store=store)})[top])
+
+
+def noise():
+    """Each capture is a process of its own, as two real runs would be."""
+    count = 21
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(count):
+            of_command(sys.executable, "-m", "tools.jax_programs", "mlp", f"{folder}/{number}")
+        code = f"""import xprof_frames as xf
+found = [xf.diff(f"{folder}/{{n}}", f"{folder}/{{n + 1}}")["is_significant"] for n in range({count - 1})]
+print([sum(map(any, found)), sum(map(sum, found)), sum(map(len, found))])"""
+        pairs, flagged, ops = json.loads(of_command(sys.executable, "-c", code)[1])
+    header("pairs of captures of one program", "pairs with a significant op", "ops called significant")
+    row(count - 1, pairs, f"{flagged} of {ops}")
+
+
+SUITES = {suite.__name__: suite for suite in (peers, command, scale, answers, hlo, writing, many, noise)}
