@@ -1,11 +1,12 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
+NEW_PYTHON ?= >=3.12
 BIN := .venv/bin
 NATIVE := $(wildcard xprof_frames/io/native/*)
 FUZZ_SECONDS ?= 600
 FUZZ_FLAGS = build/corpus/$* -max_total_time=$(FUZZ_SECONDS) -timeout=20 -artifact_prefix=build/
 
-.PHONY: demo test lint test-slow test-sanitized benchmark docs protos fuzz
+.PHONY: demo test lint test-slow test-sanitized test-oldest test-newest-jax benchmark docs notebooks protos fuzz
 .SECONDARY:
 
 demo: .venv/has-base
@@ -32,11 +33,25 @@ test-sanitized: .venv/has-dev
 	  LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 	  $(CURDIR)/$(BIN)/python -m pytest -q -n auto tests/test_scanner.py
 
+# The JAX that goes with these versions records no ops on a CPU, so its live captures are left out.
+test-oldest: .venv/has-dev
+	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install -q --python .venv-oldest -e ".[test]" $$($(BIN)/python -m tools.oldest_versions)
+	.venv-oldest/bin/python -m pytest -q -n auto --ignore tests/test_jax.py --deselect xprof_frames/api.py::xprof_frames.api.capture
+
+test-newest-jax: .venv/has-dev
+	$(BIN)/uv venv -q --clear --python "$(NEW_PYTHON)" .venv-jax
+	$(BIN)/uv pip install -q --python .venv-jax -e . "jax>=0.12" pytest
+	.venv-jax/bin/python -m pytest -q tests/test_jax.py
+
 benchmark: .venv/has-dev
 	$(BIN)/python -m benchmarks $(SUITES)
 
 docs: .venv/has-dev
 	$(BIN)/python -m tools.generate_docs
+
+notebooks: .venv/has-dev
+	$(BIN)/python -m tools.run_notebooks
 
 # An old protoc, since its output also loads in old protobuf runtimes. Needs Python 3.11 or 3.12.
 protos:
