@@ -36,7 +36,7 @@ test-sanitized: .venv/has-dev
 # The JAX that goes with these versions records no ops on a CPU, so its live captures are left out.
 test-oldest: .venv/has-dev
 	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-oldest
-	$(BIN)/uv pip install -q --python .venv-oldest -e ".[test]" $$($(BIN)/python -m tools.oldest_versions)
+	$(BIN)/uv pip install -q --python .venv-oldest -e ".[test]" $$($(BIN)/python -m tools.oldest_versions) perfetto==0.13.1
 	.venv-oldest/bin/python -m pytest -q -n auto --ignore tests/test_jax.py --deselect xprof_frames/api.py::xprof_frames.api.capture
 
 test-newest-jax: .venv/has-dev

@@ -2,12 +2,11 @@
 
 import polars as pl
 import pytest
-from jaxlib.xla_client import hlo as xla
 
 import xprof_frames as xf
 from tests import oracle, spaces
 from tests.spaces import event, gpu, lookup, profile, programs, rows, space
-from tools.builder import hlo_proto
+from tools.builder import hlo_proto, xla
 from xprof_frames.hlo import programs as parsing
 from xprof_frames.proto.hlo_pb2 import HloProto
 
@@ -94,9 +93,9 @@ ENTRY e { x = f32[4,6] parameter(0), sharding={devices=[2,1]<=[2]}
 
 
 def test_expressions_are_spelled_as_xla_prints_them():
-    options = xla.HloPrintOptions()
+    options = xla().HloPrintOptions()
     options.print_operand_shape = True
-    printed = xla.hlo_module_from_text(EXPRESSIONS).to_string(options).splitlines()
+    printed = xla().hlo_module_from_text(EXPRESSIONS).to_string(options).splitlines()
     theirs = {
         line.strip().removeprefix("ROOT ") for line in printed if " = " in line and line.startswith("  ")
     }

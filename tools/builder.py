@@ -99,11 +99,16 @@ def space(planes, hostname, start_time_ns):
     )
 
 
-def hlo_proto(text):
-    """An HloProto from HLO text, by XLA's own parser."""
-    from jaxlib.xla_client import hlo
+def xla():
+    """XLA's own HLO parser and printer, wherever this jaxlib keeps them."""
+    from jaxlib import xla_client
 
-    return field(1, hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
+    return getattr(xla_client, "hlo", None) or xla_client._xla
+
+
+def hlo_proto(text):
+    """An HloProto from HLO text."""
+    return field(1, xla().hlo_module_from_text(text).as_serialized_hlo_module_proto())
 
 
 def metadata_plane(module, program_id, text):

@@ -194,23 +194,21 @@ def module_frame(model: CostModel, ran: Iterable[str]) -> pl.DataFrame:
     )
     inputs = pl.Series([operand.name for each in members for operand in each.operands], dtype=pl.String)
     own = facts[np.array([number[id(each.shape)] for each in members], np.int64)]
-    columns = {
-        **own.select("element_type", "dims", "size_bytes").to_dict(),
-        "computation": pl.Series([each.computation.name for each in members], dtype=pl.String),
-        "instruction_id": pl.Series([each.proto.id for each in members], dtype=pl.Int64),
-        "fusion": pl.Series(
+    return describer.frame().with_columns(
+        *own.select("element_type", "dims", "size_bytes"),
+        module=pl.lit(module.name),
+        computation=pl.Series([each.computation.name for each in members], dtype=pl.String),
+        instruction_id=pl.Series([each.proto.id for each in members], dtype=pl.Int64),
+        fusion=pl.Series(
             [holder.name if (holder := each.computation.fusion) else None for each in members],
             dtype=pl.String,
         ),
-        "is_root": pl.Series([each is each.computation.root for each in members], dtype=pl.Boolean),
-        "ran": pl.Series([each in executed for each in members], dtype=pl.Boolean),
-        "inputs": _lists(inputs, [len(each.operands) for each in members]),
-        "outputs": shape_lists([each.shape.arrays for each in members]),
-        "operands": shape_lists([[operand.shape for operand in each.operands] for each in members]),
-        "attributes": _lists(flat_pairs.to_struct(), list(map(len, attributes))),
-    }
-    described = describer.frame().with_columns(
-        module=pl.lit(module.name), framework_op=pl.col("op_name"), scope=names.scope(pl.col("op_name"))
+        is_root=pl.Series([each is each.computation.root for each in members], dtype=pl.Boolean),
+        ran=pl.Series([each in executed for each in members], dtype=pl.Boolean),
+        inputs=_lists(inputs, [len(each.operands) for each in members]),
+        outputs=shape_lists([each.shape.arrays for each in members]),
+        operands=shape_lists([[operand.shape for operand in each.operands] for each in members]),
+        attributes=_lists(flat_pairs.to_struct(), list(map(len, attributes))),
+        framework_op=pl.col("op_name"),
+        scope=names.scope(pl.col("op_name")),
     )
-    # Not with_columns, in which Polars 1 crashes on lists of structs.
-    return pl.DataFrame(described.to_dict() | columns)

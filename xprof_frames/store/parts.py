@@ -167,11 +167,8 @@ class _StoredStats(Mapping[str, Stat]):
         if others.height:
             texts, codes = dictionary(others["text"])
             blobs = others["bytes"]
-            bits = others.select(
-                pl.coalesce(
-                    "bits", codes, pl.when(blobs.is_not_null()).then(pl.int_range(pl.len())), len(texts)
-                ).cast(pl.UInt64)
-            )
+            blob_rows = pl.when(blobs.is_not_null()).then(pl.int_range(pl.len(), dtype=pl.UInt64))
+            bits = others.select(pl.coalesce("bits", codes.cast(pl.UInt64), blob_rows).fill_null(len(texts)))
             has_null = (is_text(others["kind"].to_numpy()) & others["text"].is_null().to_numpy()).any()
             every = Stat(
                 others["row"].to_numpy(),
