@@ -12,6 +12,8 @@ from typing import NamedTuple
 REPEATS = int(os.environ.get("REPEATS", 3))
 # Thread pools start on the first query, so one small one belongs to a running interpreter.
 OURS = "import polars as pl, xprof_frames as xf; xf.example().op_metrics()"
+# Without cached bytecode, every import would be timed with its compilation.
+_ENVIRONMENT = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
 _TIMED = """
 import json, time
 def status(field):
@@ -48,7 +50,7 @@ def of_command(*command):
     """The usage of a whole process, and what it printed."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output, stderr=errors)
+        process = subprocess.Popen(command, stdout=output, stderr=errors, env=_ENVIRONMENT)
         _, status, resources = os.wait4(process.pid, 0)
         usage = Usage(time.perf_counter() - start, resources.ru_maxrss * 1024)
         process.returncode = os.waitstatus_to_exitcode(status)

@@ -47,7 +47,7 @@ def _profile_data(shape):
 
 def _xprof_rs(shape):
     usage, output = of_command(BIN / "xprof-rs", "get_hlo_stats", profile(shape))
-    if "fusion" not in output:
+    if '"op_name"' not in output:
         raise FailedError("it lists no ops")
     return usage
 
@@ -70,7 +70,9 @@ def peers():
         }
         if shape == "tpu":
             slow["ours, `read(file).op_metrics_db()`"] = _on("xf.read(file).op_metrics_db()")
-        found |= medians(slow) | medians({"JAX `ProfileData`": _profile_data(shape)}, 1)
+        found |= medians(slow, REPEATS if shape == "tpu" else 1) | medians(
+            {"JAX `ProfileData`": _profile_data(shape)}, 1
+        )
         for name, usage in found.items():
             row(
                 f"{title}, {_megabytes(profile(shape))}" if name == ours else "",
