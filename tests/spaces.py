@@ -62,6 +62,17 @@ def op(name, start, duration, /, category="fusion", program=1, count=None, meta=
     return event(name, start, duration, count=count, meta=keys | (meta or {}), **stats)
 
 
+def done(name, start, duration, of):
+    kind = name.split(".")[0]
+    return event(
+        f"%{name} = f32[] {kind}(f32[] %{of})",
+        start,
+        duration,
+        display=name,
+        meta={"hlo_category": kind, "program_id": 1, "symbol_id": 9},
+    )
+
+
 def plane(name, lines=(), /, *, id=0, timestamp_ns=0, **stats):
     """`lines` maps a name, or an (id, name) pair, to events."""
     message, stat_ids, entry_ids = XPlane(name=name, id=id), {}, {}
@@ -276,7 +287,7 @@ def random_space(seed):
 
 
 def synthetic(job, run="job"):
-    return xf.read(job.profiles(), run=run)
+    return xf.read(job.profiles(), as_run=run)
 
 
 def lookup(frame, key, value):

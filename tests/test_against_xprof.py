@@ -35,7 +35,7 @@ GPU_ESTIMATES = (
 
 
 def assert_equal(*sources):
-    found, theirs = xf.read(list(sources), run="r"), oracle.op_stats(*sources)
+    found, theirs = xf.read(list(sources), as_run="r"), oracle.op_stats(*sources)
     is_estimated = found.sql(
         "select count(*) from ops where core_type = 'GPU' and cost_source = 'estimate'"
     ).item()

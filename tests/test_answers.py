@@ -6,6 +6,7 @@ import pytest
 import xprof_frames as xf
 from tests.spaces import (
     Unsigned,
+    done,
     event,
     every_profile,
     gpu,
@@ -13,9 +14,9 @@ from tests.spaces import (
     lookup,
     main_cores,
     op,
-    plane,
     profile,
     rows,
+    space,
     synthetic,
     threads,
     tpu,
@@ -25,18 +26,6 @@ from tools.synthetic_tpu import Job
 
 US = 10**6
 PARTS = ["compute_ps", "exposed_collective_ps", "exposed_copy_ps", "idle_ps"]
-
-
-def done(name, start, duration, of):
-    kind = name.split(".")[0]
-    return event(
-        f"%{name} = f32[] {kind}(f32[] %{of})",
-        start,
-        duration,
-        display=name,
-        meta={"hlo_category": kind, "program_id": 1, "symbol_id": 9},
-    )
-
 
 # An all-gather runs from 10 to 60, hidden from 12 to 50. A loop holds an all-reduce. A copy ends the step.
 STEP = [
@@ -237,40 +226,6 @@ def test_idle_gaps():
     assert found.idle_gaps(min_duration_ps=6).height == 1
 
 
-def test_a_late_rank_is_found_behind_a_clock_skew():
-    found = synthetic(Job(hosts=3, chips=2, noise=0, late_chip={3: 80 * US}, clock_ahead={2: 900 * US}))
-    late = found.stragglers()
-    assert rows(late.head(1), "host", "device", "times_last", "mean_late_ps") == [
-        ("host1", "TPU:1", 8, 80 * US)
-    ]
-    assert late["times_last"].sum() == 8
-    assert lookup(late, "host", "clock_offset_ps") == {"host0": 0, "host1": 0, "host2": 900 * US}
-    assert rows(found.stragglers("host").head(1), "host", "mean_late_ps") == [("host1", 80 * US)]
-
-
-def test_stragglers_when_one_device_missed_the_first_collective():
-    first = tpu(*(op("all-reduce", 1000 * n, 100, "all-reduce") for n in range(4)))
-    second = tpu(*(op("all-reduce", 1000 * n + 30, 70, "all-reduce") for n in range(1, 4)), number=1)
-    assert rows(profile(first, second).stragglers(), "device", "compared", "times_last", "mean_late_ps") == [
-        ("TPU:1", 3, 3, 30),
-        ("TPU:0", 3, 0, None),
-    ]
-
-
-def test_stragglers_by_steps():
-    chips = [
-        tpu(
-            *(op("a", 100 * n, 10) for n in range(3)),
-            number=c,
-            lines={"Steps": [event(str(n), 100 * n, 50 + 9 * c) for n in range(3)]},
-        )
-        for c in range(2)
-    ]
-    assert rows(profile(*chips).stragglers().head(1), "device", "basis", "times_last", "mean_late_ps") == [
-        ("TPU:1", "steps", 3, 9)
-    ]
-
-
 def test_kernels():
     details = [
         "regs:12 static_shared:3 dynamic_shared:4 grid:5,6,7 block:8,9,10 occ_pct:62.5",
@@ -366,84 +321,61 @@ def test_a_trend_is_per_step_so_lengths_do_not_matter():
     ]
 
 
-def key(core=0, start=7, **more):
-    return {"offload_core_id": core, "tc_offload_start_id": start, **more}
+def test_a_trend_counts_neither_a_host_without_devices_nor_all_of_a_cut_off_step():
+    ops = [op(f"a{k}", 100 * n + 10 * k, 10) for n, count in enumerate([4, 4, 4, 1]) for k in range(count)]
+    worker = space(tpu(*ops, lines={"Steps": [event(str(n), 100 * n, 50) for n in range(4)]}))
+    coordinator = space(threads([event("train", 100 * n, 90, step_num=n) for n in range(4)]))
+    found = xf.read([worker, coordinator])
+    assert [found.trend(metric)["value"].item() for metric in ("self_time_ps", "step_time_ps")] == [40, 50]
+    assert "median 50 ps" in found.summary()
+    assert rows(xf.diff(found, found, "category"), "base_time_ps", "per") == [(40, "step")]
 
 
-def offloads(launches, modules, ops=()):
-    return profile(
-        tpu(*launches),
-        plane("/device:TPU:0 SparseCore 0", {"Sparse Core Modules": modules, "Sparse Core Ops": ops}),
+def test_answers_group_alike():
+    facts = [{"source": f"{name}.py:7", "tf_op": f"top/{name}/x:", "flops": 1} for name in "ab"]
+    found = profile(tpu(op("a", 0, 50, meta=facts[0]), op("b", 50, 10, meta=facts[1])))
+    assert rows(found.trend(by="source_line"), "name", "value") == [("a.py:7", 50), ("b.py:7", 10)]
+    assert rows(found.trend(by=["scope", "category"], depth=1), "name", "value") == [("top:fusion", 60)]
+    assert rows(found.roofline("scope", depth=1), "scope", "self_time_ps") == [("top", 60)]
+
+
+def test_calls_take_anchored_scopes_and_keep_programs_apart():
+    found = profile(
+        tpu(
+            op("dot", 0, 5, meta={"tf_op": "f/mlp/up/x:"}),
+            op("dot", 10, 7, program=2, meta={"tf_op": "f/mlp2/x:"}),
+        )
     )
+    assert rows(found.calls("f/mlp$"), "kind", "name", "total_ps") == [("scope", "f/mlp", 5)]
+    assert rows(found.calls("(?x) dot # any"), "program_id", "median_ps") == [(2, 7), (1, 5)]
 
 
-def launch(start, duration=2, **stats):
-    return op("call-start.1", start, duration, "async-start", **stats)
-
-
-def test_offloads():
-    launches = [
-        launch(100, **key()),
-        done("call-done.5", 130, 25, of="call-start.1"),
-        launch(300, **key(core=1)),
-    ]
-    found = offloads(
-        launches,
-        [event("m", 0, 20, **key()), event("m", 110, 40, **key())],
-        [op("loop", 112, 30), op("gather", 115, 10), op("early", 5, 3)],
-    )
-    assert rows(
-        found.offloads(),
-        "chip",
-        "core",
-        "launch_op",
-        "status",
-        "launch_delay_ps",
-        "sparsecore_time_ps",
-        "tensorcore_wait_ps",
-    ) == [
-        ("TPU:0", 0, "call-start.1", "no_launch", None, 3, None),
-        ("TPU:0", 0, "call-start.1", "matched", 10, 30, 25),
-        ("TPU:0", 1, "call-start.1", "no_execution", None, None, None),
-    ]
-    assert rows(found.ops.filter(core_type="SPARSE_CORE"), "launch_op", "launch_event_id") == [
-        ("call-start.1", 0),
-        ("call-start.1", 0),
-        ("call-start.1", None),
-    ]
+def test_cpu_executions_that_start_each_other_are_not_one_step():
+    markers = [event("train", 10 * n, 5, step_num=n, _p=n, _pt=1) for n in range(3)]
+    ops = [event("dot", 100 * n + 2, 90, hlo_op="dot", hlo_module="m", run_id=n) for n in range(3)]
+    found = profile(threads(markers, [event("task", 1, 400, _c=0, _ct=1), *ops]))
+    assert rows(found.steps(), "step", "duration_ps", "source") == [(n, 90, "module") for n in range(3)]
 
 
 @pytest.mark.parametrize(
-    ("launches", "modules", "delays"),
+    "call",
     [
-        (
-            [launch(0, **key()), launch(100, **key())],
-            [event("m", -3, 20, **key()), event("m", 97, 20, **key())],
-            [-3, -3],
-        ),
-        (
-            [launch(0, **key(offload_execution_index=1)), launch(10, **key(offload_execution_index=2))],
-            [event("m", 50, 5, **key(offload_execution_index=1))],
-            [50, None],
-        ),
-        (
-            [launch(0, **key(_p=4, _pt=1)), launch(10, **key(_p=5, _pt=1))],
-            [event("m", 50, 5, _c=4, _ct=1)],
-            [50, None],
-        ),
-        ([launch(0, **key())], [event("m", 5, 5, tc_offload_start_id=7)], [5]),
-        ([launch(0, **key(start=-1))], [event("m", 5, 5, **key(start=Unsigned(2**64 - 1)))], [5]),
+        lambda p: p.idle_gaps(min_duration_ps="50us"),
+        lambda p: p.timeline("1ms"),
+        lambda p: p.normalize_timestamps(1.5),
+        lambda p: p.filter(lambda event: True),
+        lambda p: p.anonymize("/home"),
+        lambda p: p.calls(7),
+        lambda p: p.op_metrics(None),
+        lambda p: p.op_metrics(pl.col("name")),
+        lambda p: xf.read(b"", limits={"stat_columns": 1}),
+        lambda p: xf.convert(b"", "store", tags=["a"]),
+        lambda p: xf.map_profiles(len, b"", executor=4),
     ],
-    ids=["clock behind", "by index", "by context", "no core id", "64-bit pattern"],
 )
-def test_matching_offloads(launches, modules, delays):
-    assert offloads(launches, modules).offloads()["launch_delay_ps"].to_list() == delays
-
-
-def test_a_blocking_launch_waits_while_the_sparse_core_runs():
-    assert rows(
-        offloads([launch(0, 50, **key())], [event("m", 10, 30, **key())]).offloads(), "tensorcore_wait_ps"
-    ) == [(30,)]
+def test_an_argument_of_the_wrong_type_is_named(call):
+    with pytest.raises(xf.UsageError, match=r"must be .*, not \w+$"):
+        call(xf.example())
 
 
 def test_the_summary_names_the_planted_trouble():

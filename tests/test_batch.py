@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing
+import os
 import weakref
 from concurrent.futures import ProcessPoolExecutor
 
@@ -10,10 +11,10 @@ import pytest
 
 import xprof_frames as xf
 from tests import spaces
-from tests.spaces import rows
+from tests.spaces import event, rows, space, threads
 from tests.test_reading import put
 from tests.test_store import small
-from xprof_frames import progress
+from xprof_frames import progress, workers
 
 
 def test_results_are_stacked_and_failures_listed(tmp_path):
@@ -68,3 +69,39 @@ def test_ctrl_c_stops_the_rest():
     with pytest.raises(KeyboardInterrupt):
         xf.map_profiles(interrupt, [small()] * 200)
     assert len(started) < 50
+
+
+def test_results_of_different_types_unite_without_loss():
+    values = {
+        "exact": [1, 0.5],
+        "inexact": [2**62 + 1, 0.5],
+        "bytes": [1, b"\xff"],
+        "lists": [[1], "a"],
+        "missing": [None, 3],
+    }
+    sources = [space(threads([event("a:A", 0, n)]), hostnames=[name]) for n, name in enumerate("xy")]
+    frame, _ = xf.map_profiles(
+        lambda p: {name: each[p.op_metrics()["time_ps"].item()] for name, each in values.items()}, sources
+    )
+    assert frame.drop("run").rows() == [
+        ("x", 1.0, str(2**62 + 1), "1", "[1]", None),
+        ("y", 0.5, "0.5", "ff", "a", 3),
+    ]
+
+
+def die_on_one_and_panic_on_two(found):
+    time = found.op_metrics()["time_ps"].item()
+    if time == 1:
+        os._exit(1)
+    if time == 2:
+        raise pl.exceptions.PanicException("oh")
+    return {"time": time}
+
+
+def test_a_dead_worker_or_a_panic_costs_only_its_file():
+    with workers.Processes(1) as pool:
+        frame, failures = xf.map_profiles(die_on_one_and_panic_on_two, map(small, [0, 1, 3]), executor=pool)
+    assert frame["time"].to_list() == [0, 3]
+    assert failures["cause"].item().startswith("its worker process died")
+    frame, failures = xf.map_profiles(die_on_one_and_panic_on_two, map(small, [2, 3]))
+    assert (frame["time"].item(), failures["cause"].item()) == (3, "PanicException: oh")

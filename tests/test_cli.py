@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -207,3 +208,32 @@ def test_a_closed_pipe_gives_no_traceback():
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_a_closed_pipe_does_not_hide_a_regression():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "xprof_frames", "diff", "--example", "--fail-above", "1%"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (result.returncode, "above the limit" in result.stderr) == (1, True)
+
+
+def test_a_diff_of_sparse_cores_alone(run):
+    status, _, errors = run("diff", TPU, TPU, "--where", "core_type = 'SPARSE_CORE'")
+    assert (status, "op time +0.0%" in errors) == (0, True)
+
+
+def test_namesakes_show_their_program_and_columns_go_by_their_header(run, tmp_path):
+    file = put(
+        tmp_path / "a.xplane.pb",
+        space(tpu(op("dot", 0, 999_700, program=41), op("dot", 10**6, 5, program=42))),
+    )
+    assert all("41" in out and "42" in out for _, out, _ in (run("ops", file), run("summary", file)))
+    assert run("ops", file, "--columns", "self_time")[1].split() == ["self_time", "1.00", "µs", "5", "ps"]
+
+
+def test_a_store_stands_alone(run, store):
+    for extra in ([TPU], ["--as-run", "x"]):
+        status, _, errors = run("ops", store, *extra)
+        assert (status, "is a store" in errors) == (2, True)

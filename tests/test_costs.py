@@ -102,7 +102,7 @@ def test_collectives(text, expected):
 
 
 @pytest.mark.parametrize(
-    ("stride", "pad", "holes", "spread"), itertools.product([1, 2], [0, 2], [1, 3], [1, 2])
+    ("stride", "pad", "holes", "spread"), list(itertools.product([1, 2], [0, 2], [1, 3], [1, 2]))
 )
 def test_convolutions_count_each_product_with_the_image(stride, pad, holes, spread):
     length = (8 * holes + 1 + 2 * pad - 2 * spread - 1) // stride + 1

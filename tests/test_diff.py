@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 import xprof_frames as xf
-from tests.spaces import op, profile, rows, synthetic, tpu
+from tests.spaces import event, op, profile, rows, synthetic, tpu
 from tools.synthetic_tpu import Job
 
 US = 10**6
@@ -105,3 +105,45 @@ def test_profiles_that_cannot_be_compared():
         xf.diff(BASE, xf.example("synthetic_tpu", "jax_cpu"))
     with pytest.raises(xf.UsageError, match="Available: op, category"):
         xf.diff(BASE, BASE, "kernel")
+
+
+def modules(*executions):
+    """Each is a module's number and its time, which two ops share 1 to 3. They run one after another."""
+    ops, marks, now = [], [], 0
+    for number, time in executions:
+        marks.append(event(f"m{number}({number})", now, time))
+        ops += [
+            op(f"a{number}", now, time // 4, program=number),
+            op(f"b{number}", now + time // 4, 3 * time // 4, program=number),
+        ]
+        now += time + 1
+    return profile(tpu(*ops, lines={"XLA Modules": marks}))
+
+
+def test_what_runs_between_steps_counts():
+    base, new = (modules(*[(1, 400), (2, update)] * 5) for update in (40, 360))
+    assert rows(xf.diff(base, new, "module"), "name", "base_time_ps", "new_time_ps", "per") == [
+        ("m2", 40, 360, "step"),
+        ("m1", 400, 400, "step"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "executions",
+    [lambda time: [(1, 400)] * 5 + [(2, time // 2)] * 5, lambda time: [(1, 400), (2, time)] * 5],
+    ids=["in phases", "with another dominant module"],
+)
+def test_guessed_steps_that_do_not_compare_give_way_to_calls(executions):
+    changes = xf.diff(modules(*executions(200)), modules(*executions(600)), "module")
+    assert rows(changes, "name", "relative_change", "is_significant", "per") == [
+        ("m2", 2, True, "call"),
+        ("m1", 0, False, "call"),
+    ]
+    assert changes["base_time_ps"][1] == 400
+
+
+def test_a_name_without_a_number_outlasts_its_scope():
+    base, new = (
+        made(("transpose_fusion", scope, "f32[1]", None, time)) for scope, time in (("f/main", 9), ("f", 7))
+    )
+    assert rows(xf.diff(base, new), "matched_by", "change_ps") == [("name", -2)]

@@ -19,7 +19,6 @@ from tests.spaces import (
     profile,
     programs,
     rows,
-    space,
     synthetic,
     threads,
     tpu,
@@ -180,31 +179,6 @@ def test_a_program_is_added_once_per_id():
     ]
 
 
-def test_anonymizing_leaves_no_trace(tmp_path):
-    text = 'HloModule m\nENTRY e { ROOT p = f32[] parameter(0), metadata={source_file="/home/ann/a.py"} }'
-    stats = {
-        "stack": spaces.Ref("/home/ann/a.py:1\n/home/ann/b.py:2"),
-        "peer": "node7:80",
-        "other": "node77 /x/home/annex",
-        "blob": b"\n\x05node7",
-    }
-    data = space(
-        threads([event("$/home/ann/a.py:3 f", **stats)]),
-        programs({1: text}),
-        hostnames=["node7"],
-        warnings=["node7: slow"],
-    )
-    found = xf.read(written(xf.read(data).anonymize({"/home/ann/": "src/"}), tmp_path))
-    assert rows(found.events, "name", *stats) == [
-        ("$src/a.py:3 f", "src/a.py:1\nsrc/b.py:2", "host0:80", "node77 /x/home/annex", b"")
-    ]
-    assert rows(found.hlo, "source_file") == [("src/a.py",)]
-    assert not any(
-        secret in (tmp_path / "out.xplane.pb").read_bytes().replace(b"node77", b"")
-        for secret in (b"node7", b"/home/ann/")
-    )
-
-
 def test_flows_as_a_table_and_as_arrows_in_xprof(tmp_path):
     calls = [
         event("launch", 10**6, 10**6, correlation_id=spaces.Unsigned(4)),
@@ -281,3 +255,54 @@ def test_a_frame_that_is_not_one_of_events():
         match="duration_ps is missing; name is Int64 and must be text; start_ps is Float64 and must be an integer",
     ):
         xf.from_events(pl.DataFrame({"name": [1], "start_ps": [1.5]}))
+
+
+def test_a_frame_with_odd_names_or_huge_times():
+    frame = pl.DataFrame({"name": ["e"], "start_ps": 0, "duration_ps": 1, "^a$": 7})
+    assert rows(xf.from_events(frame).stats, "name", "value") == [("^a$", "7")]
+    with pytest.raises(xf.UsageError, match="start_ps has values past Int64"):
+        xf.from_events(frame.with_columns(start_ps=pl.lit(2**63, pl.UInt64)))
+
+
+def test_filters_take_the_columns_of_ops_and_lists():
+    found = xf.example("synthetic_tpu", "jax_cpu")
+    for condition in (pl.col("scope").str.contains("layer1|block2"), pl.col("core_type") == "SPARSE_CORE"):
+        expected = found.ops.filter(condition, step=2).collect()
+        assert expected.height and found.filter(step=2).filter(condition).ops.collect().equals(expected)
+    assert found.filter(device=["TPU:0", "TPU:2"]).runs["devices"].sum() == 2
+    with pytest.raises(xf.UsageError, match="did you mean 'category'"):
+        found.filter(catgory="x")
+
+
+def test_an_aggregated_profile_keeps_its_steps_and_invents_no_idle_time():
+    full = xf.example()
+    found, columns = full.aggregate(), ["device", "step", "duration_ps", "ops", "source"]
+    assert rows(found.steps(), *columns) == rows(full.steps(), *columns)
+    assert found.filter(device="TPU:0").steps().height == 8
+    assert found.trend().equals(full.trend())
+    assert found.idle().filter(core_type="SPARSE_CORE")["idle_share"].to_list() == [None] * 4
+    assert not xf.diff(found, found)["change_ps"].abs().sum()
+
+
+def test_merging_keeps_different_programs_with_one_id_apart():
+    def ranked(size):
+        text = f"HloModule m\nENTRY e {{ p = f32[{size}] parameter(0)\nROOT n = f32[{size}] negate(p) }}"
+        return profile(
+            gpu([event("k", 0, size, hlo_op="n", hlo_module="m", program_id=1)]), programs({1: text})
+        )
+
+    merged = xf.merge([ranked(4), ranked(9), ranked(9), ranked(4)])
+    assert rows(merged.op_metrics(), "program_id", "occurrences", "flops") == [(2, 2, 18), (1, 2, 8)]
+    other = synthetic(Job(layers=3, steps=2))
+    merged = xf.merge([xf.example(), other])
+    assert merged.calls("train_step", kind="module")["count"].to_list() == [32, 8]
+    assert sorted(merged.op_metrics()["time_ps"]) == sorted(
+        [*xf.example().op_metrics()["time_ps"], *other.op_metrics()["time_ps"]]
+    )
+
+
+def test_merging_numbers_cpus_on_and_takes_paths():
+    (busy,) = xf.example("jax_cpu").idle()["busy_time_ps"]
+    merged = xf.merge([xf.example("jax_cpu"), spaces.SAMPLES[0]])
+    assert rows(merged.idle(), "device", "busy_time_ps") == [("CPU:0", busy), ("CPU:1", busy)]
+    assert xf.merge(spaces.SAMPLES[2:4]).runs["devices"].item() == 8

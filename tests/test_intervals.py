@@ -157,3 +157,9 @@ def test_groups_with_times_that_span_64_bits():
 def test_bad_frames(columns, message):
     with pytest.raises(xf.UsageError, match=message):
         intervals.union(pl.DataFrame(columns))
+
+
+def test_a_result_can_be_joined_again():
+    inner, middle, outer = (pl.DataFrame({"start_ps": [5 - n], "end_ps": [6 + n]}) for n in range(3))
+    found = intervals.containing(intervals.containing(inner, middle), outer)
+    assert found.select("start_ps", "start_ps_right", "start_ps_right_right").row(0) == (5, 4, 3)

@@ -54,3 +54,16 @@ def test_capture_keeps_its_logdir_and_reads_only_its_own_run(tmp_path):
             function(*arguments).block_until_ready()
     assert found.calls("attend", kind="module")["count"].to_list() == [3]
     assert (found.runs.height, xf.read(tmp_path).runs.height) == (1, 2)
+
+
+def test_a_loop_that_runs_ahead_has_all_its_steps(tmp_path):
+    square, x = jax.jit(lambda x: x @ x), jax.numpy.eye(700)
+    square(x).block_until_ready()
+    for _ in range(2):
+        with xf.capture(tmp_path) as found:
+            for step in range(6):
+                with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                    x = square(x)
+            x.block_until_ready()
+        assert found.steps()["step"].to_list() == list(range(6))
+    assert xf.read(tmp_path).runs.height == 2

@@ -80,7 +80,7 @@ def test_a_logdir_its_folders_globs_and_lists(tmp_path):
         assert names(xf.read(folder)) == [("t1", ["a", "b"])]
     with first.open("rb") as file:
         assert names(xf.read(file)) == [("t1", ["a"])]
-    assert names(xf.read(tmp_path, run="job")) == [("job", ["a", "a-2", "b"])]
+    assert names(xf.read(tmp_path, as_run="job")) == [("job", ["a", "a-2", "b"])]
 
 
 def test_paths_as_people_have_them(tmp_path, monkeypatch):

@@ -1,10 +1,14 @@
 """convert and scan."""
 
+import contextlib
+import gzip
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
 import fsspec
@@ -16,7 +20,7 @@ import xprof_frames as xf
 from tests import oracle, spaces
 from tests.spaces import environment, event, ignore_warnings, rows, space, threads
 from tests.test_reading import put
-from xprof_frames.store import parquet, parts
+from xprof_frames.store import manifests, parquet, parts
 
 pytestmark = ignore_warnings
 EVERYTHING = [*spaces.TABLES, "diagnostics", "runs", *spaces.ANSWERS]
@@ -145,7 +149,7 @@ def test_names_and_tags_are_data(tmp_path):
         xf.convert(
             space(threads([event("a:A", 0, 1)]), hostnames=[name]),
             tmp_path / "deep/store",
-            run=name,
+            as_run=name,
             tags={"t": name},
         )
     assert [os.listdir(tmp_path), os.listdir(tmp_path / "deep")] == [["deep"], ["store"]]
@@ -245,6 +249,56 @@ def test_two_converts_at_once(tmp_path):
     ]
     assert [each.wait() for each in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
     spaces.assert_same(xf.scan(tmp_path / "store"), xf.read(tmp_path / "logs"), ["events", "op_metrics"])
+
+
+def test_two_converts_of_different_hosts_of_one_run(logs, tmp_path, monkeypatch):
+    """Each waits for the other between reading the manifest and writing it, which only a lock breaks."""
+    meeting, commit = threading.Barrier(2), manifests.Store.commit
+
+    def late_commit(store, entries):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            meeting.wait(1)
+        commit(store, entries)
+
+    monkeypatch.setattr(manifests.Store, "commit", late_commit)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda name: xf.convert(logs / f"one/{name}.xplane.pb", tmp_path / "store"), "ab"))
+    assert rows(xf.scan(tmp_path / "store").runs, "hosts") == [(["a", "b"],)]
+
+
+def test_a_host_that_is_zipped_or_linked_later_is_stored_once(logs, tmp_path):
+    store, plain = tmp_path / "store", logs / "two/a.xplane.pb"
+    xf.convert(logs / "two", store, as_run="x")
+    (tmp_path / "link").symlink_to(logs / "two")
+    assert rows(xf.convert(tmp_path / "link", store, as_run="x"), "host", "status") == [("a", "unchanged")]
+    put(logs / "two/a.xplane.pb.gz", gzip.compress(plain.read_bytes()))
+    plain.unlink()
+    assert rows(xf.convert(logs / "two", store, as_run="x"), "host", "status") == [("a", "replaced")]
+    assert xf.scan(store).op_metrics()["time_ps"].to_list() == [3]
+
+
+@pytest.mark.parametrize("on_error", ["skip", "salvage"])
+def test_a_store_knows_that_a_run_is_incomplete(on_error, logs, tmp_path):
+    put(logs / "one/b.xplane.pb", small(2)[:-3])
+    xf.convert(logs, tmp_path / "store", on_error=on_error)
+    stored, read = xf.scan(tmp_path / "store"), xf.read(logs, on_error=on_error)
+    spaces.assert_same(stored, read, ["diagnostics"])
+    assert "INCOMPLETE" in stored.filter(run="one").anonymize().summary()
+    assert "INCOMPLETE" not in stored.filter(run="two").summary()
+    put(logs / "one/b.xplane.pb", small(2))
+    xf.convert(logs, tmp_path / "store")
+    assert not xf.scan(tmp_path / "store").diagnostics.collect().height
+
+
+def test_a_new_tag_does_not_rewrite_history(logs, tmp_path):
+    def tags_after(source, commit):
+        xf.convert(source, tmp_path / "store", tags={"commit": commit})
+        return xf.scan(tmp_path / "store").runs["tag_commit"].to_list()
+
+    assert tags_after(logs / "one", "old") == ["old"]
+    with pytest.warns(xf.XprofFramesWarning, match="1 unchanged runs keep their tags"):
+        assert tags_after(logs, "new") == ["old", "new"]
+    assert tags_after(logs / "one", "mended") == ["mended", "new"]
 
 
 def test_the_store_of_format_1_opens_whole():

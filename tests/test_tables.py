@@ -233,7 +233,7 @@ def test_sql_errors(query, message):
 
 def test_a_profile_shows_itself():
     with pytest.warns(xf.XprofFramesWarning):
-        found = xf.read(space(threads([event("e")]), errors=["<b>\x1b[2J"]), run="<i>")
+        found = xf.read(space(threads([event("e")]), errors=["<b>\x1b[2J"]), as_run="<i>")
     assert "Warning: host: the capture reported: <b>\\x1b[2J" in repr(found)
     assert "<b>" not in found._repr_html_()
     assert {"events", "op_metrics", "sql"} <= set(dir(found))

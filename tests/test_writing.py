@@ -14,6 +14,7 @@ from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as perfetto
 import xprof_frames as xf
 from tests import oracle, spaces
 from tests.spaces import event, every_profile, ignore_warnings, profile, rows, threads
+from tests.test_reading import put
 from xprof_frames.tables import export
 
 pytestmark = ignore_warnings
@@ -50,8 +51,9 @@ def test_hostile_names_stay_below_the_folder(tmp_path):
         }
     )
     files = xf.from_events(frame).write_xspace(tmp_path / "out")
-    assert sorted(files) == sorted(map(str, tmp_path.glob("out/plugins/profile/*/*.xplane.pb")))
+    assert sorted(files) == sorted(map(str, tmp_path.glob("out/**/plugins/profile/*/*.xplane.pb")))
     assert len(set(files)) == 4
+    assert {"a/b", "a_b"} < set(xf.read(tmp_path / "out").runs["run"])
 
 
 def test_an_input_is_only_overwritten_on_request(tmp_path):
@@ -68,6 +70,17 @@ def test_an_input_is_only_overwritten_on_request(tmp_path):
             write()
     cut.write_xspace(path, overwrite=True)
     assert xf.read(path).steps()["step"].unique().to_list() == [1]
+
+
+def test_an_input_stays_one_after_its_host_is_gone(tmp_path):
+    first, second = xf.example("jax_cpu", "synthetic_tpu").write_xspace(tmp_path)
+    bad = put(tmp_path / "bad.xplane.pb", b"")
+    both = xf.read(tmp_path, on_error="skip")
+    for found in (both.filter(run="jax_cpu"), xf.merge(both)):
+        for target in (first, second, bad):
+            with pytest.raises(xf.FileError, match="is an input"):
+                found.write_xspace(target)
+    assert "1 file could not be read" in xf.merge(both).summary()
 
 
 @pytest.mark.parametrize("method", ["write_xspace", "write_perfetto"])

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,15 @@ from typing import Any
 import polars as pl
 
 from xprof_frames.analysis import diff as diffing
-from xprof_frames.errors import UsageError, import_optional, require
+from xprof_frames.errors import UsageError, expect, import_optional, require
+from xprof_frames.hlo import renumbering
 from xprof_frames.io import sources
 from xprof_frames.io.locations import Location, PathLike
 from xprof_frames.io.sources import Source
 from xprof_frames.limits import Limits
 from xprof_frames.profile import Profile
 from xprof_frames.tables import building, checks, merging, reading
+from xprof_frames.tables.history import History
 from xprof_frames.tables.host import Host
 
 _SAMPLES = Path(__file__).parent / "samples"
@@ -25,7 +27,7 @@ _SAMPLES = Path(__file__).parent / "samples"
 def read(
     source: Source,
     *,
-    run: str | None = None,
+    as_run: str | None = None,
     on_error: str = "raise",
     filesystem: Any = None,
     limits: Limits | None = None,
@@ -35,7 +37,7 @@ def read(
     Args:
         source: A file (`.xplane.pb`, `.xplane.riegeli`, plain or gzip), a run folder, a logdir, a
             glob, a `gs://` or `s3://` URL, bytes, an open file, an XSpace message, or a list of these.
-        run: Take all of them for one run of this name, whatever their folders.
+        as_run: Take all of them for one run of this name, whatever their folders.
         on_error: For a bad file, `"raise"`, `"skip"` it, or `"salvage"` what decodes. `diagnostics`
             records the last two.
         filesystem: A PyArrow or fsspec filesystem on which the paths lie.
@@ -45,11 +47,10 @@ def read(
     >>> xf.read(folder / "logs").runs["run"].to_list()
     ['synthetic_tpu']
     """
-    return _checked(
-        *reading.read_hosts(
-            sources.find(source, run=run, filesystem=filesystem), limits or Limits(), on_error
-        )
-    )
+    expect("limits", limits, Limits | None, "an xf.Limits")
+    inputs = sources.find(source, run=as_run, filesystem=filesystem)
+    hosts, unread = reading.read_hosts(inputs, limits or Limits(), on_error)
+    return _checked(hosts, unread, [each.origin for each in inputs])
 
 
 def scan(store: PathLike, *, filesystem: Any = None, limits: Limits | None = None) -> Profile:
@@ -61,15 +62,16 @@ def scan(store: PathLike, *, filesystem: Any = None, limits: Limits | None = Non
     """
     from xprof_frames.store.scanning import stored_hosts
 
-    return _checked(
-        stored_hosts(Location.of(store, filesystem), limits or Limits()), checks.DIAGNOSTICS.empty()
-    )
+    return _checked(*stored_hosts(Location.of(store, filesystem), limits or Limits()))
 
 
-def _checked(hosts: list[Host], unread: pl.DataFrame) -> Profile:
-    trouble = [f"{file}: skipped: {message}" for file, message in unread.select("file", "message").rows()]
-    reading.warn_once([*trouble, *checks.serious(hosts)])
-    return Profile(hosts, unread)
+def _checked(
+    hosts: list[Host], unread: pl.DataFrame | None = None, origins: Iterable[str | None] = ()
+) -> Profile:
+    history = History.of(hosts, unread, origins)
+    skipped = [f"{file}: skipped: {cause}" for file, cause in history.unread.select("file", "message").rows()]
+    reading.warn_once([*skipped, *checks.serious(hosts)])
+    return Profile(hosts, history)
 
 
 def example(*names: str) -> Profile:
@@ -84,25 +86,23 @@ def example(*names: str) -> Profile:
     for name in names:
         require("example", name, sorted(folder.name for folder in _SAMPLES.iterdir() if folder.is_dir()))
     inputs = sources.find([_SAMPLES / name for name in names or ["synthetic_tpu"]])
-    return Profile(
-        *reading.read_hosts(
-            [replace(each, label=f"<example {each.run}>") for each in inputs], Limits(), "raise"
-        )
-    )
+    inputs = [replace(each, label=f"<example {each.run}>") for each in inputs]
+    return Profile(reading.read_hosts(inputs, Limits(), "raise")[0])
 
 
 def from_events(frame: pl.DataFrame | pl.LazyFrame) -> Profile:
     """A Profile from a frame with `name`, `start_ps`, and `duration_ps` or `end_ps`.
 
     It may have `run`, `host`, `plane`, `line`, `line_id`, `long_name` and `occurrences`. The other
-    core columns of `events` are derived again, and all further columns become stats.
+    core columns of `events` are derived again, and all further columns become stats. An event with
+    several occurrences is an aggregated one, for which XSpace keeps no start.
 
     >>> frame = pl.DataFrame({"name": ["outer", "inner"], "start_ps": [0, 2], "duration_ps": [10, 3]})
     >>> xf.from_events(frame).events.collect()["self_time_ps"].to_list()
     [7, 3]
     """
     frame = frame.collect() if isinstance(frame, pl.LazyFrame) else pl.DataFrame(frame)
-    return _checked(reading.arrange(list(building.hosts_from(frame))), checks.DIAGNOSTICS.empty())
+    return _checked(reading.arrange(list(building.hosts_from(frame))))
 
 
 @contextlib.contextmanager
@@ -128,36 +128,46 @@ def capture(logdir: PathLike | None = None, *, python_tracer: bool = False) -> I
         settings["profiler_options"] = profiler.ProfileOptions()
         settings["profiler_options"].python_tracer_level = int(python_tracer)
     profile = Profile([])
-    with contextlib.ExitStack() as stack:
-        folder = Location.of(logdir or stack.enter_context(tempfile.TemporaryDirectory()))
-        before = {file: file.version() for file in folder.files()}
-        with profiler.trace(str(folder), **settings):
+    with tempfile.TemporaryDirectory() as scratch:
+        with profiler.trace(scratch, **settings):
             yield profile
-        files = [
-            str(file)
-            for file in folder.files()
-            if sources.is_profile_name(file.parts[-1]) and before.get(file) != file.version()
-        ]
-        profile._hosts = read(files or str(folder), run=None if logdir else "capture")._hosts
+        if logdir:
+            captured = read(str(_keep_capture(Location.of(scratch).files(), Location.of(logdir))))
+        else:
+            captured = read(scratch, as_run="capture")
+        profile._hosts, profile._history = captured._hosts, captured._history
 
 
-def merge(profiles: Profile | Iterable[Profile], *, host: str = "merged") -> Profile:
+def _keep_capture(files: Sequence[Location], logdir: Location) -> Location:
+    """JAX names a capture by the second, and would overwrite an earlier one of that second."""
+    runs = logdir / "plugins/profile"
+    name = sources.distinct_names([*{file.parts[-2] for file in runs.files()}, files[0].parts[-2]])[-1]
+    for file in files:
+        (runs / name / file.parts[-1]).write(bytes(file.read()))
+    return runs / name
+
+
+def _opened(each: Profile | Source) -> Profile:
+    return each if isinstance(each, Profile) else read(each)
+
+
+def merge(profiles: Profile | Source | Iterable[Profile | Source], *, host: str = "merged") -> Profile:
     """Make one host of all hosts of these profiles, so that a viewer shows them together.
 
-    Devices are numbered on from host to host, and threads get their host's name. Runs keep their own
-    time axes, which then start together.
+    Devices are numbered on from host to host, and threads get their host's name. Different programs
+    with one id get new ids. Runs keep their own time axes, which then start together.
 
     >>> xf.merge([xf.example(), xf.example("synthetic_tpu_slower")]).runs["devices"].item()
     8
     """
-    hosts = [
-        each
-        for profile in ([profiles] if isinstance(profiles, Profile) else profiles)
-        for each in profile._hosts
-    ]
+    listed: list[Any] = [profiles] if isinstance(profiles, Profile) else sources.as_list(profiles)
+    has_profiles = any(isinstance(each, Profile) for each in listed)
+    parts = list(map(_opened, listed)) if has_profiles else [read(listed)]
+    hosts = [each for part in parts for each in part._hosts]
     if not hosts:
         raise UsageError("there is nothing to merge")
-    return Profile([merging.merge_hosts(hosts, host)])
+    merged = merging.merge_hosts(renumbering.with_distinct_programs(hosts), host)
+    return Profile([merged], History.of_merge([part._history for part in parts], hosts))
 
 
 def diff(
@@ -180,8 +190,5 @@ def diff(
     >>> xf.diff(xf.example(), xf.example("synthetic_tpu_slower")).select("scope", "is_significant").row(0)
     ('jit(train_step)/model/layer1/mlp/up', True)
     """
-    before, after = (
-        (each if isinstance(each, Profile) else read(each))._one_run("each side of a diff")
-        for each in (base, new)
-    )
+    before, after = (_opened(each)._one_run("each side of a diff") for each in (base, new))
     return diffing.diff(before, after, by, per, depth)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import polars as pl
 
-from xprof_frames.errors import UsageError, require
+from xprof_frames.errors import UsageError, expect, require
 from xprof_frames.io import sources
 from xprof_frames.io.locations import Location, PathLike
 from xprof_frames.io.sources import Input, Source
@@ -16,10 +15,11 @@ from xprof_frames.limits import Limits
 from xprof_frames.profile import Profile
 from xprof_frames.store import converting
 from xprof_frames.tables import checks, reading
-from xprof_frames.tables.host import labelled
+from xprof_frames.tables.stacking import stack
 from xprof_frames.workers import run_all
 
 _ON_ERROR = ("skip", "salvage")
+_PLACE = dict.fromkeys(["run", "host"], pl.String)
 
 
 class BatchResult(NamedTuple):
@@ -34,9 +34,13 @@ class BatchResult(NamedTuple):
     failures: pl.DataFrame
 
 
-def _apply(
-    function: Callable[[Profile], Any], limits: Limits, on_error: str, source: Input
-) -> tuple[pl.DataFrame, list[str]]:
+class _Outcome(NamedTuple):
+    host: str
+    frame: pl.DataFrame
+    trouble: list[str]
+
+
+def _apply(function: Callable[[Profile], Any], limits: Limits, on_error: str, source: Input) -> _Outcome:
     host = reading.read_host(source, limits, on_error)
     result = function(Profile([host]))
     if isinstance(result, pl.LazyFrame):
@@ -45,17 +49,14 @@ def _apply(
         result = pl.DataFrame([result])
     elif not isinstance(result, pl.DataFrame):
         raise UsageError(f"the function must return a frame or a dict, not {type(result).__name__}")
-    frame = (
-        labelled(result, host) if result.width else pl.DataFrame(schema={"run": pl.String, "host": pl.String})
-    )
-    return frame.select("run", "host", pl.exclude("run", "host")), checks.serious([host])
+    return _Outcome(host.name, result, checks.serious([host]))
 
 
 def map_profiles(
     function: Callable[[Profile], pl.DataFrame | pl.LazyFrame | Mapping[str, Any]],
     source: Source,
     *,
-    run: str | None = None,
+    as_run: str | None = None,
     executor: Executor | None = None,
     on_error: str = "skip",
     filesystem: Any = None,
@@ -68,7 +69,7 @@ def map_profiles(
 
     Args:
         function: Takes a Profile, and returns a frame, or a dict for one row.
-        source: Anything that `read` takes. So are `run`, `filesystem` and `limits`.
+        source: Anything that `read` takes. So are `as_run`, `filesystem` and `limits`.
         executor: Where to run; by default on threads here. For Dask, `client.get_executor(pure=False)`.
         on_error: `"skip"` a bad file, or `"salvage"` what decodes.
 
@@ -77,39 +78,32 @@ def map_profiles(
     [('jax_cpu', 'host0', 12), ('synthetic_tpu', 'host0', 8)]
     """
     require("on_error", on_error, _ON_ERROR)
-    inputs = _with_host_names(sources.find(source, run=run, filesystem=filesystem))
-    outcomes = sorted(
-        run_all("reading", partial(_apply, function, limits or Limits(), on_error), inputs, executor),
-        key=lambda each: each[0],
-    )
-    frames = [result[0] for _, result, cause in outcomes if not cause]
-    failures = [
-        (inputs[at].run, inputs[at].stem, inputs[at].label, cause) for at, _, cause in outcomes if cause
-    ]
-    reading.warn_once([message for _, result, cause in outcomes if not cause for message in result[1]])
+    inputs = sources.find(source, run=as_run, filesystem=filesystem)
+    work = partial(_apply, function, limits or Limits(), on_error)
+    outcomes = sorted(run_all("reading", work, inputs, executor), key=lambda each: each[0])
+    wanted: dict[str, list[str]] = {}
+    for each, (_, result, _) in zip(inputs, outcomes, strict=True):
+        wanted.setdefault(each.run, []).append(result.host if result else each.stem or sources.UNNAMED_HOST)
+    names = {run: iter(sources.distinct_names(hosts)) for run, hosts in wanted.items()}
+    frames, failures = [pl.DataFrame(schema=_PLACE)], []
+    for each, (_, result, cause) in zip(inputs, outcomes, strict=True):
+        host = next(names[each.run])
+        if cause:
+            failures.append((each.run, host, each.label, cause))
+        elif result.frame.width:
+            frames.append(result.frame.with_columns(run=pl.lit(each.run), host=pl.lit(host)))
+    reading.warn_once([message for _, result, _ in outcomes if result for message in result.trouble])
     return BatchResult(
-        pl.concat(
-            [pl.DataFrame(schema={"run": pl.String, "host": pl.String}), *frames], how="diagonal_relaxed"
-        ),
-        pl.DataFrame(failures, dict.fromkeys(["run", "host", "file", "cause"], pl.String), orient="row"),
+        stack(frames),
+        pl.DataFrame(failures, _PLACE | dict.fromkeys(["file", "cause"], pl.String), orient="row"),
     )
-
-
-def _with_host_names(inputs: list[Input]) -> list[Input]:
-    stems: dict[str, list[str]] = {}
-    for each in inputs:
-        stems.setdefault(each.run, []).append(each.stem or "host")
-    names = {run: iter(sources.distinct_names(wanted)) for run, wanted in stems.items()}
-    return [
-        replace(each, stem=next(names[each.run])) if len(stems[each.run]) > 1 else each for each in inputs
-    ]
 
 
 def convert(
     source: Source,
     store: PathLike,
     *,
-    run: str | None = None,
+    as_run: str | None = None,
     tags: Mapping[str, object] | None = None,
     executor: Executor | None = None,
     on_error: str = "skip",
@@ -122,9 +116,10 @@ def convert(
     Returns a row per input, with its `status`, and the `cause` where it failed.
 
     Args:
-        source: Anything that `read` takes. So are `run`, `filesystem` and `limits`.
+        source: Anything that `read` takes. So are `as_run`, `filesystem` and `limits`.
         store: A new or empty folder, or a store; here or in a bucket.
-        tags: Become the text columns `tag_<name>` of these runs.
+        tags: Become the text columns `tag_<name>` of these runs. Among several runs, unchanged ones
+            keep the values that they have.
         executor: Where to run; by default on threads here. Workers must reach the inputs and the store.
         on_error: `"skip"` a bad file, or `"salvage"` what decodes.
         store_filesystem: A PyArrow or fsspec filesystem on which the store lies.
@@ -134,10 +129,11 @@ def convert(
     ['converted', 'unchanged']
     """
     require("on_error", on_error, _ON_ERROR)
+    expect("tags", tags or {}, Mapping, "a dict")
     return converting.convert(
-        sources.find(source, run=run, filesystem=filesystem),
+        sources.find(source, run=as_run, filesystem=filesystem),
         Location.of(store, store_filesystem),
-        is_named=run is not None,
+        is_named=as_run is not None,
         tags=tags or {},
         executor=executor,
         limits=limits or Limits(),

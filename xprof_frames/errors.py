@@ -6,7 +6,8 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterable
-from types import ModuleType
+from numbers import Integral
+from types import ModuleType, UnionType
 
 
 class XprofFramesError(Exception):
@@ -88,6 +89,16 @@ def require(what: str, name: object, available: Iterable[str]) -> None:
     names = list(available)
     if name not in names:
         raise unknown(what, name, names)
+
+
+def expect(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise UsageError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def expect_times(**times: object) -> None:
+    for name, value in times.items():
+        expect(name, value, Integral | None, "whole picoseconds (a microsecond is 10**6)")
 
 
 def import_optional(module: str, install: str) -> ModuleType:

@@ -204,10 +204,11 @@ class _Columns:
         return frame
 
     def beside(self, left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:
-        taken = set(left.columns)
-        return left.hstack(
-            right.drop(self.by).rename(lambda name: f"{name}_right" if name in taken else name)
-        )
+        right, suffix = right.drop(self.by), "_right"
+        clashing, taken = set(left.columns) & set(right.columns), {*left.columns, *right.columns}
+        while any(name + suffix in taken for name in clashing):  # the left may be an earlier result
+            suffix += "_right"
+        return left.hstack(right.rename({name: name + suffix for name in clashing}))
 
     def stretches(self, openings: pl.DataFrame, ends: pl.Series) -> pl.DataFrame:
         start, end = pl.col(self.start), pl.col(self.end)

@@ -6,6 +6,7 @@ _TENSORFLOW_OP = r"^[A-Za-z0-9.][A-Za-z0-9_./>-]*:[A-Z_][A-Za-z0-9_]*$"
 _JAX_TYPE = r"^[a-z_][a-z0-9_]*(\[.*\])?$"
 _COPY_TYPES = {f"memcpy{way.lower()}": f"Memcpy{way}" for way in ("HToD", "DToH", "DToD", "HToH")}
 
+ON_SPARSE_CORE = pl.col("device").str.contains("SparseCore").fill_null(False)
 COLLECTIVES = (
     "ragged-all-to-all",
     "all-to-all",
@@ -46,6 +47,14 @@ def parse_framework_ops(texts: pl.Series) -> pl.DataFrame:
         .select(op_name=pl.when("is_split").then(name).otherwise(text), op_type=op_type)
         .with_columns(op_type=none_if_empty(pl.col("op_type")), parses=pl.col("op_type").is_not_null())
     )
+
+
+def is_pattern(text: str) -> bool:
+    try:
+        pl.Series([""]).str.contains(text)
+    except pl.exceptions.PolarsError:
+        return False
+    return True
 
 
 def none_if_empty(text: pl.Expr) -> pl.Expr:

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, overload
 
 import polars as pl
@@ -24,14 +25,15 @@ from xprof_frames.analysis import (
     trend,
 )
 from xprof_frames.arrays import INT64_MAX
-from xprof_frames.errors import UsageError, listing, require, warn
+from xprof_frames.errors import UsageError, expect, expect_times, listing, require, warn
 from xprof_frames.hlo import anonymize, dumps
 from xprof_frames.io.locations import PathLike
 from xprof_frames.metrics import database, op_metrics
 from xprof_frames.ops import programs
 from xprof_frames.ops import table as ops_table
 from xprof_frames.proto.op_metrics_pb2 import OpMetricsDb
-from xprof_frames.tables import aggregation, checks, edits, events, export, lazy, merging, structure
+from xprof_frames.tables import aggregation, edits, events, export, lazy, merging, structure
+from xprof_frames.tables.history import History
 from xprof_frames.tables.host import Host, by_run
 
 By = str | Sequence[str]
@@ -48,11 +50,11 @@ class Profile:
     'convolution fusion'
     """
 
-    __slots__ = ("_hosts", "_unread")
+    __slots__ = ("_history", "_hosts")
 
-    def __init__(self, _hosts: Iterable[Host], _unread: pl.DataFrame | None = None, /) -> None:
+    def __init__(self, _hosts: Iterable[Host], _history: History | None = None, /) -> None:
         self._hosts = tuple(_hosts)
-        self._unread = checks.DIAGNOSTICS.empty() if _unread is None else _unread
+        self._history = _history or History.of(self._hosts)
 
     # Tables
 
@@ -126,11 +128,11 @@ class Profile:
         >>> xf.example().diagnostics.collect().height
         0
         """
-        return programs.diagnostics_table(self._hosts, self._unread)
+        return programs.diagnostics_table(self._hosts, self._history.unread)
 
     @property
     def runs(self) -> pl.DataFrame:
-        """The runs, with their hosts, files and hardware.
+        """The runs, with their hosts, files and hardware. It is small, and so a DataFrame.
 
         >>> xf.example().runs.select("run", "devices").rows()
         [('synthetic_tpu', 4)]
@@ -176,14 +178,14 @@ class Profile:
         Run          synthetic_tpu
         Hardware     synthetic TPU: 4 devices on 1 host, ...
         """
-        return summary.as_text(summary.lines(self._hosts, self._unread.height))
+        return summary.as_text(summary.lines(self._hosts, self._history.unread.height))
 
     def op_metrics(self, by: By = "op", *, side: str | None = None, depth: int | None = None) -> pl.DataFrame:
         """Counts, times, shares, FLOPs and bytes, most self time first.
 
         Args:
-            by: `"op"`, `"source_line"`, or any columns of `ops`, such as `category`, `module`,
-                `scope`, `framework_op`, `device`, `host` or `step`.
+            by: `"op"`, `"source_line"` (or `"source"`), or any columns of `ops`, such as `category`,
+                `module`, `scope`, `framework_op`, `device`, `host` or `step`.
             side: `"device"` or `"host"`. By default device ops, or host ops in a run that has none.
             depth: With `by="scope"`, how many parts of the scope to keep.
 
@@ -225,6 +227,7 @@ class Profile:
         >>> xf.example().idle_gaps()["host_activity"][0]
         'Iterator::Prefetch'
         """
+        expect_times(min_duration_ps=min_duration_ps)
         return self._answer(idle.idle_gaps(self._hosts, min_duration_ps))
 
     def offloads(self) -> pl.DataFrame:
@@ -293,14 +296,19 @@ class Profile:
         return self._answer(kernels.kernels(self._hosts))
 
     def roofline(
-        self, by: By = "op", *, peak_flops_per_s: float | None = None, peak_bytes_per_s: float | None = None
+        self,
+        by: By = "op",
+        *,
+        depth: int | None = None,
+        peak_flops_per_s: float | None = None,
+        peak_bytes_per_s: float | None = None,
     ) -> pl.DataFrame:
         """Intensity, achieved rates, share of peak and bound. Peaks are per device, by default the trace's.
 
         >>> xf.example().roofline("category").select("category", "bound").row(0)
         ('convolution fusion', 'compute')
         """
-        return self._answer(roofline.roofline(self._hosts, by, peak_flops_per_s, peak_bytes_per_s))
+        return self._answer(roofline.roofline(self._hosts, by, peak_flops_per_s, peak_bytes_per_s, depth))
 
     def memory(self) -> pl.DataFrame:
         """Allocator use after each allocation and deallocation, with its peak.
@@ -318,33 +326,44 @@ class Profile:
         >>> xf.example().timeline(10**9, 2 * 10**9)["activity"].unique().sort().to_list()
         ['collective', 'compute']
         """
+        expect_times(start_ps=start_ps, end_ps=end_ps)
         return self._answer(timeline.timeline(self._hosts, start_ps, end_ps, bins))
 
     def trend(
-        self, metric: str = "self_time_ps", by: str | None = None, *, per: str | None = None
+        self,
+        metric: str = "self_time_ps",
+        by: By | None = None,
+        *,
+        per: str | None = None,
+        depth: int | None = None,
     ) -> pl.DataFrame:
         """One metric over the runs, in order of their start.
 
         Args:
             metric: `"step_time_ps"`, or a number of `op_metrics`.
-            by: `"op"` or a column of `ops`. By default the whole run.
+            by: As in `op_metrics`, and so is `depth`. By default the whole run.
             per: `"step"` or `"run"`. By default per step, if every run has steps.
 
         >>> xf.example("synthetic_tpu", "synthetic_tpu_slower").trend()["relative_change"][1] > 0.05
         True
         """
-        return self._answer(trend.trend(self._hosts, metric, by, per))
+        return self._answer(trend.trend(self._hosts, metric, by, per, depth))
 
     # Selections and edits
 
     def filter(self, *predicates: pl.Expr | str, **constraints: object) -> "Profile":
-        """The events that pass, given as expressions or SQL over `events`, or as `column=value`.
+        """The events that pass, given as expressions or SQL, or as `column=value` or `column=[values]`.
+
+        Conditions take the columns of `events`, and those that only `ops` has, such as `scope`, which
+        are null for other events.
 
         Events keep their ids, steps and self times: a loop does not absorb the children that were
         removed. Lines and planes that are left with no events go too.
 
         >>> xf.example().filter(pl.col("step") >= 2, device="TPU:0").steps().height
         6
+        >>> xf.example().filter(category=["all-reduce", "infeed"]).op_metrics()["name"][0]
+        'all-reduce.26'
         """
         return self._with(
             selection.keep(self._hosts, selection.condition_of(predicates, constraints, self._hosts))
@@ -421,6 +440,7 @@ class Profile:
         >>> xf.example().normalize_timestamps().sql("select min(start_ps) from events").item()
         0
         """
+        expect_times(origin_ps=origin_ps)
         return self._with(
             host for members in by_run(self._hosts).values() for host in edits.normalize(members, origin_ps)
         )
@@ -449,10 +469,11 @@ class Profile:
         >>> xf.example().anonymize({"model.py": "a.py"}).op_metrics()["source_file"][0]
         'a.py'
         """
+        expect("source_prefixes", source_prefixes or {}, Mapping, "a dict from old prefix to new")
         return self._with(
             host
             for members in by_run(self._hosts).values()
-            for host in anonymize.anonymize(members, source_prefixes or {})
+            for host in anonymize.anonymize(members, self._history.host_names, source_prefixes or {})
         )
 
     # Output. Each file appears whole or not at all.
@@ -471,7 +492,7 @@ class Profile:
         >>> xf.read(file).steps()["step"].unique().to_list()
         [3]
         """
-        return export.write_xspace(self._hosts, path, compress, overwrite)
+        return export.write_xspace(self._hosts, self._history.origins, path, compress, overwrite)
 
     def write_perfetto(self, path: PathLike, *, overwrite: bool = False) -> str:
         """Write every event, with its own stats and flows, as a trace for ui.perfetto.dev.
@@ -479,7 +500,7 @@ class Profile:
         >>> xf.example().write_perfetto(folder / "example.pftrace").endswith(".pftrace")
         True
         """
-        return export.write_perfetto(self._hosts, path, overwrite)
+        return export.write_perfetto(self._hosts, self._history.origins, path, overwrite)
 
     def write_hlo(self, folder: PathLike) -> list[str]:
         """Save each program as `<module>(<program id>).hlo_proto.pb`, and return the files.
@@ -490,17 +511,17 @@ class Profile:
         return dumps.save_programs(self._one_run("a folder of programs"), folder)
 
     def __repr__(self) -> str:
-        return summary.description(self._hosts, self._unread.height)
+        return summary.description(self._hosts, self._history.unread.height)
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
     def _with(self, hosts: Iterable[Host]) -> "Profile":
-        hosts = list(hosts)
-        gone = {host.run for host in self._hosts} - {host.run for host in hosts}
-        return Profile(
-            hosts, self._unread.filter(~pl.col("run").is_in(list(gone))) if self._unread.height else None
-        )
+        hosts, history = list(hosts), self._history
+        if history.unread.height:
+            gone = {host.run for host in self._hosts} - {host.run for host in hosts}
+            history = replace(history, unread=history.unread.filter(~pl.col("run").is_in(list(gone))))
+        return Profile(hosts, history)
 
     def _table(self, name: str) -> pl.LazyFrame:
         require("table", name, catalog.IN_SQL)

@@ -7,10 +7,22 @@ import numpy as np
 import polars as pl
 
 from xprof_frames import catalog, sweep
-from xprof_frames.arrays import Array
-from xprof_frames.errors import UsageError, unknown
+from xprof_frames.arrays import Array, row_numbers, take_frame
+from xprof_frames.errors import UsageError, expect, require
+from xprof_frames.ops import table as ops_table
+from xprof_frames.ops.table import OPS
 from xprof_frames.tables import event_data, events, lazy
 from xprof_frames.tables.host import Host
+
+
+def _of_ops(host: Host, columns: list[str]) -> pl.DataFrame:
+    """These columns of `ops`, for each visible event."""
+    ops = pl.concat(ops_table.frame(host, side, "event_id", *columns) for side in reversed(ops_table.SIDES))
+    position = np.full(len(host.space.events), -1)
+    position[ops["event_id"].to_numpy()] = np.arange(ops.height)
+    return take_frame(ops.select(columns), position[events.kept_rows(host)]).cast(
+        OPS.empty().select(columns).schema
+    )
 
 
 def evaluate(
@@ -18,13 +30,17 @@ def evaluate(
 ) -> list[tuple[Array, pl.Series]]:
     """Per host, its visible events and the expression's value for each. It sees all hosts' events at once."""
     table = events.table(hosts, context)
+    own = table.collect_schema()
+    if borrowed := [name for name in OPS.columns if name not in own and name in expression.meta.root_names()]:
+        of_ops = pl.concat([OPS.empty().select(borrowed), *(_of_ops(host, borrowed) for host in hosts)])
+        table = pl.concat([table, of_ops.lazy()], how="horizontal")
     try:
         values = table.with_columns(**{"\0value": expression}).select("\0value").collect().to_series()
     except pl.exceptions.PolarsError as error:
-        raise catalog.explained(error, table.collect_schema().names()) from None
+        raise catalog.explained(error, list({**own, **OPS.schema})) from None
     result, first = [], 0
     for host in hosts:
-        rows = np.arange(len(host.space.events)) if host.kept is None else np.flatnonzero(host.kept)
+        rows = row_numbers(events.kept_rows(host))
         result.append((rows, values.slice(first, len(rows))))
         first += len(rows)
     return result
@@ -40,17 +56,30 @@ def _masks(hosts: Sequence[Host], condition: pl.Expr, context: Sequence[Host]) -
     return masks
 
 
+def _choices(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple | set | range) else [value]
+
+
+def _equals(name: str, value: object) -> pl.Expr:
+    choices = _choices(value)
+    if len(choices) == 1:
+        return pl.col(name).eq_missing(pl.lit(choices[0]))
+    return pl.col(name).is_in(choices, nulls_equal=True)
+
+
 def condition_of(
     predicates: Sequence[pl.Expr | str], constraints: dict[str, object], hosts: Sequence[Host]
 ) -> pl.Expr:
     runs = list(dict.fromkeys(host.run for host in hosts))
-    if "run" in constraints and constraints["run"] not in runs:
-        raise unknown("run", constraints["run"], runs)
+    for run in _choices(constraints["run"]) if "run" in constraints else ():
+        require("run", run, runs)
+    for each in predicates:
+        expect("a condition", each, pl.Expr | str, "a Polars expression or SQL")
     try:
         parts = [pl.sql_expr(each) if isinstance(each, str) else each for each in predicates]
     except pl.exceptions.PolarsError as error:
         raise catalog.explained(error, []) from None
-    parts += [pl.col(name).eq_missing(pl.lit(value)) for name, value in constraints.items()]
+    parts += [_equals(name, value) for name, value in constraints.items()]
     condition = parts[0] if parts else pl.lit(True)
     for part in parts[1:]:
         condition &= part

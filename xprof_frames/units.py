@@ -21,7 +21,7 @@ def best_unit(value: float, scale: Scale) -> tuple[float, str]:
 
 
 def in_units(value: float, scale: Scale) -> str:
-    size, unit = best_unit(value, scale)
+    size, unit = best_unit(value / 0.9995, scale)  # what would round to 1000 takes the next unit
     number = value / size
     digits = (
         0 if abs(number) >= 100 or (size == 1 and number == int(number)) else 1 if abs(number) >= 10 else 2
@@ -67,13 +67,13 @@ def cell_text(column: str, value: object) -> str:
     return str(value)
 
 
-def readable(frame: pl.DataFrame) -> pl.DataFrame:
+def readable(frame: pl.DataFrame | pl.LazyFrame) -> pl.DataFrame:
     """A small frame with its times, sizes, rates and shares as text with units. For display only.
 
     >>> xf.readable(pl.DataFrame({"time_ps": [1_250_000], "share": [0.5]})).to_dict(as_series=False)
     {'time': ['1.25 µs'], 'share': ['50.0%']}
     """
-    columns = []
+    frame, columns = frame.lazy().collect(), []
     for column in frame:
         name = column.name
         if column.dtype.is_numeric() and (

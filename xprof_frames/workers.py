@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import queue
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,15 +13,17 @@ from concurrent.futures import (
     CancelledError,
     Executor,
     Future,
+    ProcessPoolExecutor,
     ThreadPoolExecutor,
     wait,
 )
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import polars as pl
 
-from xprof_frames.errors import FileError, XprofFramesError, import_optional
+from xprof_frames.errors import FileError, UsageError, XprofFramesError, import_optional
 from xprof_frames.progress import Progress
 
 _IN_FLIGHT = 1024  # tasks are small, and only running ones hold a profile
@@ -36,6 +39,8 @@ def run_all(
     label: str, work: Callable[[Any], Any], tasks: Sequence[Any], executor: Executor | None
 ) -> Iterator[tuple[int, Any, str | None]]:
     """Each task's position, and its result or the cause of its failure, as they finish."""
+    if executor is not None and not hasattr(executor, "submit"):
+        raise UsageError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
     pending: dict[Future[Any], int] = {}
     waiting = enumerate(tasks)
     with contextlib.ExitStack() as stack:
@@ -50,7 +55,7 @@ def run_all(
             for future in wait(pending, return_when=FIRST_COMPLETED).done:
                 progress.advance()
                 error = CancelledError("the task was cancelled") if future.cancelled() else future.exception()
-                if error is not None and not isinstance(error, Exception):
+                if isinstance(error, KeyboardInterrupt | SystemExit):
                     raise error
                 yield (
                     pending.pop(future),
@@ -68,7 +73,7 @@ def _submit(pool: Executor, work: Callable[[Any], Any], task: Any) -> Future[Any
         return failed
 
 
-def end_with_parent() -> None:
+def _end_with_parent() -> None:
     """For a pool's worker process: leave Ctrl-C to the parent, and do not outlive it if it is killed."""
 
     def watch() -> None:
@@ -78,6 +83,38 @@ def end_with_parent() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
+
+
+class Processes(ThreadPoolExecutor):
+    """Local worker processes, each in a pool of its own, so that one that dies costs only its task."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self._free: queue.SimpleQueue[Executor] = queue.SimpleQueue()
+        for _ in range(count):
+            self._free.put(self._new_worker())
+
+    @staticmethod
+    def _new_worker() -> Executor:
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent)
+
+    def _run(self, task: Callable[[], Any]) -> Any:
+        worker = self._free.get()
+        try:
+            return worker.submit(task).result()
+        except BrokenExecutor:
+            worker = self._new_worker()
+            raise XprofFramesError("its worker process died, perhaps for lack of memory") from None
+        finally:
+            self._free.put(worker)
+
+    def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return super().submit(self._run, partial(work, *args, **kwargs))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait, cancel_futures=cancel_futures)
+        while not self._free.empty():
+            self._free.get().shutdown(wait)
 
 
 @contextlib.contextmanager

@@ -193,7 +193,7 @@ def transfers(host: Host) -> pl.DataFrame:
 
 def _async_line(host: Host) -> pl.DataFrame:
     rows = layout.events_of(host, "TENSOR_CORE", "async_ops")
-    rows = rows if host.kept is None else rows[host.kept[rows]]
+    rows = host.kept_of(rows)
     entries, numbers = np.unique(host.space.events.metadata[rows], return_inverse=True)
     known = base.Ops.of(tpu.describe_entries(host, entries.astype(np.int64)), []).definitions
     known = known.with_columns(name=pl.coalesce(pl.col("long_name").str.extract(r"^%(\S+) = "), "name"))

@@ -7,14 +7,16 @@ import polars as pl
 
 from xprof_frames import sweep
 from xprof_frames.analysis import activity
-from xprof_frames.arrays import exact_sum, number_distinct
-from xprof_frames.errors import UsageError, listing, require
+from xprof_frames.arrays import exact_sum, nulls, number_distinct
+from xprof_frames.errors import UsageError, expect, listing, require
 from xprof_frames.metrics import op_metrics
+from xprof_frames.names import ON_SPARSE_CORE, is_pattern
 from xprof_frames.tables import grouping
 from xprof_frames.tables.host import Host, labelled
 from xprof_frames.tables.schema import Table, integer, shared, text
 
 KINDS = ("op", "module", "scope")
+_MOST_SCOPE_LEVELS = 200  # which keeps the time linear on an absurd name
 _WHAT = {
     "kind": text("`op`, `module` or `scope`."),
     "name": text("The name that matched; of a scope, up to the part that did."),
@@ -24,7 +26,7 @@ CALLS = Table(
     "op, module or scope that matches; most time first",
     "run",
     **_WHAT,
-    **shared("module"),
+    **shared("module", "program_id"),
     count=integer("Calls, over all devices."),
     **{
         f"{name}_ps": integer(f"The {meaning} call.")
@@ -44,18 +46,19 @@ SINGLE_CALLS = Table(
     "host",
     "device",
     **_WHAT,
-    **shared("module", "start_ps", "end_ps"),
+    **shared("module", "program_id", "start_ps", "end_ps"),
     time_ps=integer(
         "The duration of an op or module; the union of a scope's ops within one execution of its module."
     ),
 )
+_PLACE = ["device", "module", "program_id"]
 _Found = tuple[pl.DataFrame, pl.DataFrame]  # labels, and calls with the row of their label
 
 
 def _ops(host: Host, side: str, pattern: str) -> Iterator[_Found]:
     name, kernel = pl.col("name"), pl.col("kernel")
     label = pl.when(name.str.contains(pattern)).then(name).when(kernel.str.contains(pattern)).then(kernel)
-    labels = activity.definitions(host, side, "name", "kernel", "module", "device").with_columns(name=label)
+    labels = activity.definitions(host, side, "name", "kernel", *_PLACE).with_columns(name=label)
     calls = activity.executions_of(host, side, labels["name"].is_not_null())
     yield labels, calls.select("start_ps", "end_ps", label="op", time_ps="duration_ps")
 
@@ -64,7 +67,7 @@ def _modules(host: Host, side: str, pattern: str) -> Iterator[_Found]:
     executions = (
         grouping.module_executions(host)
         .with_row_index()
-        .filter(pl.col("module").str.contains(pattern), ~pl.col("device").str.contains("SparseCore"))
+        .filter(pl.col("module").str.contains(pattern), ~ON_SPARSE_CORE)
     )
     if host.kept is not None:
         active = [
@@ -80,11 +83,21 @@ def _modules(host: Host, side: str, pattern: str) -> Iterator[_Found]:
     )
 
 
+def _outermost_matches(scopes: pl.Series, pattern: str) -> pl.Series:
+    """Per scope, the shortest of itself and the scopes around it that the pattern matches."""
+    distinct = scopes.unique()
+    found, around = nulls(pl.String, len(distinct)), distinct
+    for _ in range(_MOST_SCOPE_LEVELS):
+        if not around.count():
+            break
+        found = around.zip_with(around.str.contains(pattern).fill_null(False), found)
+        around = around.str.extract(r"(?s)^(.*)/")
+    return scopes.replace(distinct, found)
+
+
 def _scopes(host: Host, side: str, pattern: str) -> Iterator[_Found]:
-    matching_part = pl.col("scope").str.extract(f"^(.*?(?:{pattern})[^/]*)")
-    labels = activity.definitions(host, side, "scope", "module", "device").select(
-        "module", "device", name=matching_part
-    )
+    known = activity.definitions(host, side, "scope", *_PLACE)
+    labels = known.select(*_PLACE, name=_outermost_matches(known["scope"], pattern))
     if not labels["name"].count():
         return
     first_alike = (
@@ -116,7 +129,7 @@ def _find(hosts: Sequence[Host], pattern: str, kind: str | None) -> tuple[pl.Dat
     for host in hosts:
         for name, find in zip(KINDS, (_ops, _modules, _scopes), strict=True):
             for names, found in find(host, activity.main_side(host), pattern) if kind in (None, name) else ():
-                labels.append(labelled(names.select("device", "name", "module", kind=pl.lit(name)), host))
+                labels.append(labelled(names.select("name", *_PLACE, kind=pl.lit(name)), host))
                 calls.append(
                     found.select(pl.col("label").cast(pl.Int64) + count, "start_ps", "end_ps", "time_ps")
                 )
@@ -132,19 +145,16 @@ def calls(
     hosts: Sequence[Host], pattern: str = "", kind: str | None = None, each: bool = False
 ) -> pl.DataFrame:
     require("kind", kind or "op", KINDS)
-    try:
-        pl.Series([""]).str.contains(pattern)
-    except pl.exceptions.PolarsError:
+    expect("pattern", pattern, str, "text")
+    if not is_pattern(pattern):
         raise UsageError(
             f"{pattern!r} is not a regular expression; escape ( ) [ ] * with \\. {available(hosts)}"
-        ) from None
+        )
     labels, found = _find(hosts, pattern, kind)
     if each:
-        single = labels.select("run", "host", "device", "kind", "name", "module")[found["label"]].hstack(
-            found
-        )
+        single = labels[found["label"]].hstack(found)
         return SINGLE_CALLS.conform(single).sort("run", "host", "device", "start_ps", "kind", "name")
-    keys, time = ["run", "kind", "name", "module"], pl.col("time_ps")
+    keys, time = ["run", "kind", "name", "module", "program_id"], pl.col("time_ps")
     first_alike = labels.with_row_index().select(pl.col("index").min().over(keys)).to_series()
     summed = found.group_by(label=first_alike.gather(found["label"])).agg(
         count=pl.len(),
@@ -155,7 +165,7 @@ def calls(
         total_ps=exact_sum(time),
     )
     return CALLS.conform(labels.select(keys)[summed["label"]].hstack(summed)).sort(
-        "run", -pl.col("total_ps"), "kind", "name", "module"
+        "run", -pl.col("total_ps"), "kind", "name", "module", "program_id"
     )
 
 

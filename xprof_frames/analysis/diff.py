@@ -2,15 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import polars as pl
 
 from xprof_frames import names
-from xprof_frames.analysis import activity, steps
-from xprof_frames.arrays import number_distinct
+from xprof_frames.analysis import sampling
 from xprof_frames.errors import UsageError, listing, require
-from xprof_frames.ops import table as ops_table
-from xprof_frames.tables import grouping
 from xprof_frames.tables.host import Host
 from xprof_frames.tables.schema import Table, flag, integer, real, shared, text
 
@@ -37,7 +33,6 @@ DIFF = Table(
 )
 GROUPS = ("op", "category", "scope", "module")
 _SPREADS, _LEAST_CHANGE, _LEAST_SAMPLES = 3, 0.02, 3
-_FACTS = ["module", "category", "scope", "framework_op", "shape", "source_file", "source_line"]
 _SCOPE, _SOURCE = ["core_type", "framework_op", "category"], ["source_file", "source_line"]
 _EVERYTHING = [*_SCOPE, *_SOURCE, "shape", "module", "stem"]
 # In order of trust. Ops that tie are paired in order of their numbers, which a recompile keeps.
@@ -49,76 +44,8 @@ _MATCHES = [
     ("scope and source", [*_SCOPE, *_SOURCE, "has_scope"]),
     ("scope", [*_SCOPE, "has_scope"]),
     ("name", ["core_type", "name", "framework_op"]),
+    ("name", ["core_type", "name", "shape", "has_no_number"]),  # a number may pass to another op
 ]
-
-
-def _steady_steps(host: Host) -> pl.DataFrame:
-    return steps.host_steps(host).filter(steps.IS_STEADY, pl.col("ops") > 0).select("device", "step")
-
-
-def _measure(hosts: Sequence[Host], by: str, per: str, depth: int | None) -> pl.DataFrame:
-    """Per op or group: its facts, and the `mean`, `variance` and number of its `samples`."""
-    side = "device" if any(activity.main_side(host) == "device" for host in hosts) else "host"
-    known = pl.concat(
-        [activity.definitions(host, side, "core_type", "program_id", "name", *_FACTS) for host in hosts]
-    )
-    if by != "op":
-        label = names.scope_to_depth(pl.col("scope"), depth) if depth else pl.col(by)
-        known = known.select("core_type", name=label.fill_null("(none)"), program_id=0).with_columns(
-            pl.col("name").alias(by)
-        )
-    groups = (
-        known.with_row_index()
-        .select(pl.col("index").min().over("core_type", "program_id", "name"))
-        .to_series()
-        .to_numpy()
-    )
-    of_host = np.split(
-        groups, np.cumsum([ops_table.ops_of(host, side).definitions.height for host in hosts])[:-1]
-    )
-    sums = (_per_step if per == "step" else _per_call)(hosts, side, of_host)
-    mean = pl.col("total") / pl.col("samples")
-    variance = ((pl.col("squares") - pl.col("total") * mean) / (pl.col("samples") - 1)).clip(0)
-    sums = sums.sort("group")
-    return known[sums["group"]].hstack(sums.select("samples", "weight", mean=mean, variance=variance))
-
-
-def _per_call(hosts: Sequence[Host], side: str, groups: list[np.ndarray]) -> pl.DataFrame:
-    time, count = pl.col("self_time_ps").cast(pl.Float64), pl.col("occurrences")
-    calls = [ops_table.frame(host, side, "op", "self_time_ps", "occurrences") for host in hosts]
-    grouped = pl.concat(
-        frame.with_columns(group=numbers[frame["op"].to_numpy()])
-        for frame, numbers in zip(calls, groups, strict=True)
-    )
-    return grouped.group_by("group").agg(
-        total=time.sum(), squares=(time * time / count).sum(), samples=count.sum(), weight=count.sum()
-    )
-
-
-def _per_step(hosts: Sequence[Host], side: str, groups: list[np.ndarray]) -> pl.DataFrame:
-    """A sample is a group's time in one steady step, averaged over the devices that have that step."""
-    steady = [_steady_steps(host) for host in hosts]
-    leading = pl.concat(steady).filter(~pl.col("device").str.contains("SparseCore").fill_null(False))
-    numbers, device_counts = np.unique(leading["step"].to_numpy(), return_counts=True)
-    parts = []
-    for host, own_steps, own_groups in zip(hosts, steady, groups, strict=True):
-        for device in activity.devices(host, side):
-            chip = device.name and device.name.split(" SparseCore")[0]
-            wanted = np.isin(numbers, own_steps.filter(pl.col("device").eq_missing(chip))["step"].to_numpy())
-            step = grouping.grouping(host).steps[device.events]
-            position = np.minimum(np.searchsorted(numbers, step), len(numbers) - 1)
-            rows = np.flatnonzero(wanted[position] & (numbers[position] == step))
-            parts.append((own_groups[device.ops[rows]], position[rows], device.self_times[rows]))
-    group, position, time = map(np.concatenate, zip(*parts, strict=True))
-    cells, first = number_distinct(group, position)
-    samples = pl.DataFrame(
-        {"group": group[first], "time": np.bincount(cells, time) / device_counts[position[first]]}
-    )
-    return (
-        samples.group_by("group")
-        .agg(total=pl.col("time").sum(), squares=(pl.col("time") ** 2).sum())
-        .with_columns(samples=len(numbers), weight=1)
-    )
 
 
 def _match(base: pl.DataFrame, new: pl.DataFrame, by: str) -> pl.DataFrame:
@@ -132,6 +59,7 @@ def _match(base: pl.DataFrame, new: pl.DataFrame, by: str) -> pl.DataFrame:
         return (
             frame.with_columns(
                 stem=names.without_number(name),
+                has_no_number=pl.when(names.without_number(name) != name).then(pl.lit(row)),
                 has_scope=pl.when(pl.col("framework_op").is_null()).then(pl.lit(row)),
             )
             .with_columns(namesakes=pl.len().over(_EVERYTHING))
@@ -167,18 +95,10 @@ def diff(
     depth: int | None = None,
 ) -> pl.DataFrame:
     require("by", by, GROUPS)
-    require("per", per or "step", ["step", "call"])
     if depth is not None and (by != "scope" or depth < 1):
         raise UsageError("depth must be 1 or more, and goes with by='scope'")
-    stepless = [
-        hosts[0].run
-        for hosts in (base, new)
-        if per != "call" and not any(_steady_steps(host).height for host in hosts)
-    ]
-    if stepless and per == "step":
-        raise UsageError(f"run {stepless[0]!r} has no steady steps; compare with per='call'")
-    per = per or ("call" if stepless else "step")
-    before, after = (_measure(hosts, by, per, depth) for hosts in (base, new))
+    per = sampling.choose_per(base, new, per)
+    before, after = (sampling.measure(hosts, by, per, depth) for hosts in (base, new))
     pairs = _match(before, after, by)
     if not pairs["matched_by"].count():
         tops = (listing(frame.sort("mean", descending=True)["name"], 5) for frame in (before, after))

@@ -9,6 +9,7 @@ from xprof_frames import sweep
 from xprof_frames.analysis import activity
 from xprof_frames.arrays import exact_sum, in_threads, take
 from xprof_frames.metrics import xprof_totals
+from xprof_frames.names import ON_SPARSE_CORE
 from xprof_frames.ops import table as ops_table
 from xprof_frames.tables import event_data, grouping, layout
 from xprof_frames.tables.host import Host, per_host
@@ -79,13 +80,13 @@ def _idle(host: Host) -> pl.DataFrame:
     frame = pl.concat([known, timed.select(known.columns)]).unique(maintain_order=True)
     for part in (timed.drop("core_type"), _aggregated_times(host), xprof, duty):
         frame = frame.join(part, on="device", how="left", maintain_order="left")
+    # Aggregated ops have no span, so only a Steps line can tell how long they took.
+    marked = layout.lines(host).filter(pl.col("events") > 0, line_kind="steps")["device"].implode()
+    of_steps = pl.when(aggregated.is_not_null(), pl.col("device").is_in(marked)).then("xprof_total_time_ps")
+    span = pl.max_horizontal("span", of_steps)
     return (
         frame.with_columns(busy_time_ps=pl.coalesce(pl.col("busy") + aggregated, "busy", aggregated))
-        .with_columns(
-            total_time_ps=pl.max_horizontal(
-                "span", busy, pl.when(aggregated.is_not_null()).then("xprof_total_time_ps")
-            )
-        )
+        .with_columns(total_time_ps=pl.when(span.is_not_null()).then(pl.max_horizontal(span, busy)))
         .with_columns(
             is_traced=busy.is_not_null(),
             idle_time_ps=total - busy,
@@ -162,4 +163,4 @@ def _gaps(host: Host, min_duration_ps: int) -> pl.DataFrame | None:
 
 def idle_gaps(hosts: Sequence[Host], min_duration_ps: int = 0) -> pl.DataFrame:
     gaps = per_host(hosts, IDLE_GAPS, lambda host: _gaps(host, min_duration_ps))
-    return gaps.sort(pl.col("device").str.contains("SparseCore"), -pl.col("duration_ps"), maintain_order=True)
+    return gaps.sort(ON_SPARSE_CORE, -pl.col("duration_ps"), maintain_order=True)

@@ -39,7 +39,7 @@ def _memory(host: Host) -> pl.DataFrame | None:
     rows = event_data.named(
         host, layout.events_of(host, "HOST", "thread"), "MemoryAllocation", "MemoryDeallocation"
     )
-    rows = rows if host.kept is None else rows[host.kept[rows]]
+    rows = host.kept_of(rows)
     if not len(rows):
         return None
     used = pl.col("bytes_allocated")

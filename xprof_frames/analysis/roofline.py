@@ -38,8 +38,10 @@ def roofline(
     by: str | Sequence[str] = "op",
     peak_flops_per_s: float | None = None,
     peak_bytes_per_s: float | None = None,
+    depth: int | None = None,
 ) -> pl.DataFrame:
-    metrics = op_metrics(hosts, by, "device").filter((pl.col("flops") > 0) | (pl.col("bytes_accessed") > 0))
+    metrics = op_metrics(hosts, by, "device", depth)
+    metrics = metrics.filter((pl.col("flops") > 0) | (pl.col("bytes_accessed") > 0))
     for name, given in (("peak_flops_per_s", peak_flops_per_s), ("peak_bytes_per_s", peak_bytes_per_s)):
         if given is not None and not given > 0:
             raise UsageError(f"{name} must be above 0")

@@ -65,8 +65,7 @@ def _hardware(host: Host) -> dict[str, Any]:
 
 def _counts(host: Host) -> dict[str, int]:
     lines = layout.lines(host).with_columns(events=layout.kept_per_line(host)).filter(pl.col("events") > 0)
-    on_cpu = grouping.cpu_op_events(host)
-    cpus = grouping.cpu_devices(host, on_cpu if host.kept is None else on_cpu[host.kept[on_cpu]]).n_unique()
+    cpus = grouping.cpu_devices(host, host.kept_of(grouping.cpu_op_events(host))).n_unique()
     devices = lines.filter(pl.col("core_type").is_in(["TENSOR_CORE", "GPU"]))["device"].n_unique()
     return {"events": int(lines["events"].sum()), "devices": devices + cpus}
 

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from xprof_frames.analysis import activity
-from xprof_frames.arrays import in_threads
+from xprof_frames.analysis import activity, runs
+from xprof_frames.arrays import exact_sum, in_threads
+from xprof_frames.names import ON_SPARSE_CORE
+from xprof_frames.ops import table as ops_table
 from xprof_frames.tables import grouping
 from xprof_frames.tables.host import Host, per_host, remembered, stored_fact
 from xprof_frames.tables.schema import Table, flag, integer, shared, text
@@ -60,13 +62,22 @@ def _steps(host: Host) -> pl.DataFrame:
     bare = groups.windows.filter(
         pl.Series([name not in seen for name in groups.windows["device"]], dtype=pl.Boolean)
     )
-    frames.append((bare if host.kept is None else bare.clear()).with_columns(ops=pl.lit(0, pl.Int64)))
+    counted = bare.join(_aggregated_counts(host), on=["device", "step"], how="left")
+    unknown = dict.fromkeys(PARTS, pl.lit(None, pl.Int64))
+    frames.append(counted.with_columns(pl.col("ops").fill_null(0), **unknown))
     duration = pl.col("end_ps") - pl.col("start_ps")
     return (
         pl.concat(frames, how="diagonal_relaxed")
         .with_columns(duration_ps=duration)
         .sort("device", "start_ps", "step")
     )
+
+
+def _aggregated_counts(host: Host) -> pl.DataFrame:
+    if not host.space.events.aggregated.any():
+        return STEPS.empty().select("device", "step", "ops")
+    ops = ops_table.frame(host, "device", "device", "step", "occurrences")
+    return ops.group_by("device", "step").agg(ops=exact_sum("occurrences"))
 
 
 @remembered
@@ -107,16 +118,24 @@ def steps(hosts: Sequence[Host]) -> pl.DataFrame:
     return per_host(hosts, STEPS, host_steps)
 
 
+def stepping(hosts: Sequence[Host]) -> list[Host]:
+    """The hosts whose steps are their run's: one without devices only counts where none has any."""
+    with_devices = {host.run for host in hosts if runs.overview(host)["devices"]}
+    return [host for host in hosts if host.run not in with_devices or runs.overview(host)["devices"]]
+
+
 def _step_times(host: Host) -> dict[str, float | None]:
-    found = host_steps(host).filter(~pl.col("device").str.contains("SparseCore").fill_null(False))
+    found = host_steps(host).filter(~ON_SPARSE_CORE)
+    part = (pl.col("ops") / pl.col("ops").median().over("device")).clip(0, 1)
     return found.select(
-        device_steps=pl.len(), step_time_ps=pl.col("duration_ps").filter(IS_STEADY).median()
+        device_steps=pl.when("is_cut_off").then(part).otherwise(1.0).sum(),
+        step_time_ps=pl.col("duration_ps").filter(IS_STEADY).median(),
     ).row(0, named=True)
 
 
 @stored_fact
 def step_times(host: Host) -> dict[str, float | None]:
-    """The number of device steps, and the median duration of the steady ones."""
+    """The number of device steps, a cut-off one counting in part, and the median of the steady ones."""
     return _step_times(host)
 
 

@@ -1,5 +1,6 @@
 """Who keeps the others waiting."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import polars as pl
@@ -7,6 +8,7 @@ import polars as pl
 from xprof_frames.analysis import activity, steps
 from xprof_frames.arrays import exact_sum
 from xprof_frames.errors import require
+from xprof_frames.names import ON_SPARSE_CORE
 from xprof_frames.tables.host import Host, by_run, labelled
 from xprof_frames.tables.schema import Table, integer, real, text
 
@@ -23,7 +25,7 @@ STRAGGLERS = Table(
     mean_late_ps=integer("When last, its mean distance from the median of the others."),
     total_late_ps=integer("The sum of those."),
     clock_offset_ps=integer(
-        "How far its host's clock is ahead of the first host's; null without collectives."
+        "How far its host's clock is ahead of the first that collectives link it to; null without any."
     ),
 )
 _DEVICE, _OP = ["host", "device"], ["module", "name"]
@@ -67,9 +69,27 @@ def _matched_collectives(hosts: Sequence[Host]) -> pl.DataFrame:
 def _clock_offsets(matched: pl.DataFrame) -> pl.DataFrame:
     """A collective ends at once everywhere, so the usual distance between its ends is the clocks'."""
     ends = matched.group_by("meeting", "host").agg(pl.col("end_ps").max())
-    reference = ends.filter(pl.col("host") == pl.col("host").min()).select("meeting", reference_ps="end_ps")
-    offset = (pl.col("end_ps") - pl.col("reference_ps")).median().cast(pl.Int64)
-    return ends.join(reference, on="meeting").group_by("host").agg(clock_offset_ps=offset)
+    ahead = pl.col("end_ps") - pl.col("end_ps").sort_by("host").first().over("meeting")
+    pairs = (
+        ends.with_columns(first=pl.col("host").min().over("meeting"), ahead=ahead)
+        .group_by("first", "host")
+        .agg(pl.col("ahead").median().cast(pl.Int64))
+    )
+    neighbours: dict[str, dict[str, int]] = defaultdict(dict)
+    for first, host, distance in pairs.sort("first", "host").rows():
+        neighbours[first][host], neighbours[host][first] = distance, -distance
+    # Hosts that never meet, as in a pipeline, are compared through those between them.
+    offsets: dict[str, int] = {}
+    for root in sorted(neighbours):
+        reached = [] if root in offsets else [root]
+        offsets.setdefault(root, 0)
+        for host in reached:
+            new = {
+                other: offsets[host] + by for other, by in neighbours[host].items() if other not in offsets
+            }
+            offsets |= new
+            reached += new
+    return pl.DataFrame(list(offsets.items()), {"host": pl.String, "clock_offset_ps": pl.Int64}, orient="row")
 
 
 def _of_run(hosts: Sequence[Host], by: str, on: str | None) -> pl.DataFrame:
@@ -79,9 +99,7 @@ def _of_run(hosts: Sequence[Host], by: str, on: str | None) -> pl.DataFrame:
     if basis == "collectives":
         arrivals = matched.select(*_DEVICE, "meeting", at="start_ps")
     else:
-        found = steps.steps(hosts).filter(
-            ~pl.col("is_cut_off"), ~pl.col("device").str.contains("SparseCore").fill_null(False)
-        )
+        found = steps.steps(steps.stepping(hosts)).filter(~pl.col("is_cut_off"), ~ON_SPARSE_CORE)
         arrivals = found.select(*_DEVICE, meeting="step", at="end_ps")
     at, late = pl.col("at"), pl.col("late")
     arrivals = (

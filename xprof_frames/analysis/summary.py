@@ -8,6 +8,7 @@ import polars as pl
 
 from xprof_frames.analysis import idle, offloads, overlap, roofline, runs, steps, stragglers, trend
 from xprof_frames.metrics.op_metrics import op_metrics
+from xprof_frames.names import ON_SPARSE_CORE
 from xprof_frames.tables import checks
 from xprof_frames.tables.host import Host, by_run
 from xprof_frames.units import printable, shorten, text_table, time_text
@@ -39,7 +40,7 @@ def _total(frame: pl.DataFrame, column: str) -> float:
 
 
 def _main_cores(frame: pl.DataFrame) -> pl.DataFrame:
-    return frame.filter(~pl.col("device").str.contains("SparseCore").fill_null(False))
+    return frame.filter(~ON_SPARSE_CORE)
 
 
 def _trouble(hosts: Sequence[Host], unread: int) -> list[str]:
@@ -107,7 +108,7 @@ def _of_run(hosts: Sequence[Host], unread: int) -> Iterator[tuple[str, str]]:
         f"{_count(run['events'], 'event')}",
     )
     yield "Trace", _completeness(hosts, unread)
-    yield "Steps", _step_time(_main_cores(steps.steps(hosts)))
+    yield "Steps", _step_time(_main_cores(steps.steps(steps.stepping(hosts))))
     times, ops = (
         _main_cores(overlap.overlap(hosts)),
         op_metrics(hosts).filter(pl.col("core_type") != "SPARSE_CORE"),
@@ -129,7 +130,8 @@ def _of_run(hosts: Sequence[Host], unread: int) -> Iterator[tuple[str, str]]:
         ),
     )
     where = "scope" if ops["scope"].head(5).count() else "module"
-    top = ops.head(5).select("name", "category", where, "self_time_ps", "share")
+    program = ["program_id"] if ops.head(5).select("name", where).is_duplicated().any() else []
+    top = ops.head(5).select("name", "category", where, *program, "self_time_ps", "share")
     for line in text_table(top, _WIDTH - 12).splitlines():
         yield "Top host ops" if ops["core_type"][0] == "HOST" else "Top ops", line
     for share, sentence in sorted(_findings(hosts, times), reverse=True)[:4]:

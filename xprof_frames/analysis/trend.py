@@ -6,7 +6,7 @@ import polars as pl
 
 from xprof_frames.analysis import runs, steps
 from xprof_frames.errors import UsageError, require
-from xprof_frames.metrics.op_metrics import op_metrics
+from xprof_frames.metrics.op_metrics import group_keys, group_names, op_metrics
 from xprof_frames.tables.host import Host
 from xprof_frames.tables.schema import Table, real, text
 
@@ -16,7 +16,7 @@ TREND = Table(
     "run",
     name=text("The op or other group; `total` without `by`."),
     metric=text("What `value` measures."),
-    per=text("`step` where `value` was divided by the number of device steps, else `run`."),
+    per=text("`step` where `value` is that of one step on one device, else `run`."),
     value=real("The metric, in its own unit."),
     relative_change=real("Against the run before: 0.1 is 10% more."),
     start_time=runs.RUNS.columns["start_time"],
@@ -36,12 +36,18 @@ METRICS = [*_ADDITIVE, "share", "mean_time_ps", "min_time_ps", "flops_per_s", "b
 
 
 def trend(
-    hosts: Sequence[Host], metric: str = "self_time_ps", by: str | None = None, per: str | None = None
+    hosts: Sequence[Host],
+    metric: str = "self_time_ps",
+    by: str | Sequence[str] | None = None,
+    per: str | None = None,
+    depth: int | None = None,
 ) -> pl.DataFrame:
     require("metric", metric, METRICS)
     require("per", per or "run", ["step", "run"])
     schema = {"run": pl.String, "device_steps": pl.Float64, "step_time_ps": pl.Float64}
-    facts = pl.DataFrame([{"run": host.run, **steps.visible_step_times(host)} for host in hosts], schema)
+    facts = pl.DataFrame(
+        [{"run": host.run, **steps.visible_step_times(host)} for host in steps.stepping(hosts)], schema
+    )
     facts = facts.group_by("run").agg(pl.col("device_steps").sum(), pl.col("step_time_ps").median())
     stepless = facts.filter(device_steps=0)["run"].sort()
     if per == "step" and len(stepless):
@@ -53,14 +59,15 @@ def trend(
         values = facts.with_columns(name=pl.lit("total"))
     else:
         # Program ids change from run to run, so an op goes by its name.
-        key = {None: "run", "op": "name"}.get(by, by) or "run"
+        keys = ["name" if name == "op" else name for name in group_names(by or "run")]
+        parts = [pl.col(name).cast(pl.String) for name in group_keys(keys)]
         values = (
-            op_metrics(hosts, key)
-            .filter((pl.col("core_type") != "SPARSE_CORE") | (by == "core_type"))
+            op_metrics(hosts, keys, depth=depth)
+            .filter((pl.col("core_type") != "SPARSE_CORE") | ("core_type" in keys))
             .join(facts, on="run")
         )
-        label = pl.col(key).cast(pl.String) if by else pl.lit("total")
-        is_mixed = (pl.col("core_type").n_unique() > 1).over("run") & (by != "core_type")
+        label = pl.concat_str(parts, separator=":") if by else pl.lit("total")
+        is_mixed = (pl.col("core_type").n_unique() > 1).over("run") & ("core_type" not in keys)
         values = values.with_columns(
             name=pl.when(is_mixed).then(label + " (" + pl.col("core_type") + ")").otherwise(label)
         )
@@ -71,7 +78,7 @@ def trend(
         .with_columns(
             value=pl.col(metric) / (pl.col("device_steps") if is_per_step else 1),
             metric=pl.lit(metric),
-            per=pl.lit("step" if is_per_step else "run"),
+            per=pl.lit("step" if is_per_step or metric == "step_time_ps" else "run"),
         )
         .sort("start_time", "run", -value, "name")
         .with_columns(relative_change=pl.when(before != 0).then(value / before - 1))

@@ -1,6 +1,5 @@
 """The command `xprof-frames`: a thin layer over the API."""
 
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -21,13 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(action="default"):
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
             is_good = commands.run(options)
-        sys.stdout.flush()
     except XprofFramesError as error:
         note(f"error: {error}")
         return BAD_INPUT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
-        return 0
     except (OSError, MemoryError) as error:
         note(f"error: {error or 'out of memory'}")
         return BAD_INPUT

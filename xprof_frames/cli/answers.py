@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from xprof_frames import names
 from xprof_frames.errors import UsageError
 from xprof_frames.metrics.op_metrics import group_keys
 from xprof_frames.profile import Profile
@@ -32,20 +33,18 @@ def keys(options: Namespace) -> list[str]:
     )
 
 
-def _by(options: Namespace) -> str | list[str]:
-    return options.by.split(",") if "," in options.by else options.by  # type: ignore[no-any-return]
+def _by(options: Namespace) -> list[str]:
+    return str(options.by).split(",")
 
 
 def _hlo(profile: Profile, options: Namespace) -> pl.DataFrame:
-    conditions = [
-        pl.col(name).str.contains(pattern)
-        for name in ("name", "opcode", "module")
-        if (pattern := getattr(options, name))
-    ]
-    try:
-        return profile.hlo.filter(pl.col("ran") | (not options.ran), *conditions).collect()
-    except pl.exceptions.ComputeError as error:
-        raise UsageError(f"not a regular expression: {' '.join(str(error).split())[:200]}") from None
+    conditions = []
+    for name in ("name", "opcode", "module"):
+        if pattern := getattr(options, name):
+            if not names.is_pattern(pattern):
+                raise UsageError(f"--{name} {pattern!r} is not a regular expression")
+            conditions.append(pl.col(name).str.contains(pattern))
+    return profile.hlo.filter(pl.col("ran") | (not options.ran), *conditions).collect()
 
 
 ANSWERS = {
@@ -109,7 +108,7 @@ ANSWERS = {
     ),
     "roofline": Answer(
         lambda p, o: p.roofline(
-            _by(o), peak_flops_per_s=o.peak_flops_per_s, peak_bytes_per_s=o.peak_bytes_per_s
+            _by(o), depth=o.depth, peak_flops_per_s=o.peak_flops_per_s, peak_bytes_per_s=o.peak_bytes_per_s
         ),
         "self_time_ps intensity flops_per_s bytes_per_s bound peak_share",
         "no device op has FLOPs or bytes, recorded or from HLO",
@@ -125,7 +124,7 @@ ANSWERS = {
         "no instruction matches, or the profile has no HLO; --hlo adds it from a dump",
     ),
     "trend": Answer(
-        lambda p, o: p.trend(o.metric, o.by, per=o.per),
+        lambda p, o: p.trend(o.metric, o.by and _by(o), per=o.per, depth=o.depth),
         "run name per value relative_change",
         "the runs have no ops",
         ("run",),

@@ -62,10 +62,10 @@ def _answer(options: Namespace) -> None:
 
 def _summary(options: Namespace) -> None:
     profile = open_profile(options, options.operands)
-    if output.format_of(options) == "table":
+    if output.format_of(options) == "table" and options.top is None and not options.columns:
         output.emit(f"{profile.summary()}\n".encode(), options.output)
     else:
-        output.show(summary.lines(profile._hosts, profile._unread.height), options)
+        output.show(summary.lines(profile._hosts, profile._history.unread.height), options)
 
 
 def _query_text(data: bytes, name: str) -> str:
@@ -117,15 +117,10 @@ def _tables(options: Namespace) -> None:
 
 
 def _growth(base: Profile, new: Profile, changes: pl.DataFrame) -> dict[str, float]:
-    main = changes.filter(pl.col("core_type") != "SPARSE_CORE")
-    growth = {
-        "op time": float(
-            main.group_by("core_type")
-            .agg(pl.col("impact_share").sum())["impact_share"]
-            .to_numpy()
-            .max(initial=-1)
-        )
-    }
+    shares = dict(changes.group_by("core_type").agg(pl.col("impact_share").sum()).rows())
+    if len(shares) > 1:
+        shares.pop("SPARSE_CORE", None)  # it runs beside the TensorCore, whose waiting counts
+    growth = {"op time": max(shares.values())}
     before, after = (profile.trend("step_time_ps")["value"].item() for profile in (base, new))
     return growth | (
         {"step time": after / before - 1} if before and after and changes["per"][0] == "step" else {}
@@ -202,6 +197,8 @@ def _export(options: Namespace) -> None:
             else None
         )
         output.emit(db.SerializeToString() if text is None else text.encode(), path, is_binary=text is None)
+        if path and not options.format:
+            output.note(f"wrote {path}, an OpMetricsDb as {kind}; --format chooses otherwise")
         if len(db.metrics_db) < 2:
             output.note(
                 "XProf counts no ops on this side"
@@ -225,8 +222,7 @@ def _report(options: Namespace) -> None:
 
 
 def _convert(options: Namespace) -> bool:
-    import multiprocessing
-    from concurrent.futures import Executor, ProcessPoolExecutor
+    from concurrent.futures import Executor
 
     from xprof_frames import batch, workers
     from xprof_frames.io.sources import find
@@ -238,16 +234,12 @@ def _convert(options: Namespace) -> bool:
     if options.scheduler:
         pool = workers.dask_executor(options.scheduler)
     elif options.workers or len(find(sources)) > _FEW_FILES:
-        pool = ProcessPoolExecutor(
-            options.workers or pl.thread_pool_size(),
-            multiprocessing.get_context("spawn"),
-            workers.end_with_parent,
-        )
+        pool = workers.Processes(options.workers or pl.thread_pool_size())
     with pool as executor:
         result = batch.convert(
             sources,
             store,
-            run=options.as_run,
+            as_run=options.as_run,
             tags=dict(options.tag),
             executor=executor,
             on_error=options.on_error,

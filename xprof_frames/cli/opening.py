@@ -33,12 +33,16 @@ def open_profile(
         raise UsageError("give a SOURCE or --example" + ", not both" * options.example)
     if options.example:
         profile = api.example(*example.split())
-    elif len(sources) == 1 and _is_store(sources[0]):
+    elif stores := list(filter(_is_store, sources)):
+        if len(sources) > 1 or options.as_run:
+            raise UsageError(f"{stores[0]} is a store, which takes no other SOURCE and no --as-run")
         profile = api.scan(sources[0], limits=limits(options))
     else:
-        profile = api.read(sources, run=options.as_run, on_error=options.on_error, limits=limits(options))
+        profile = api.read(sources, as_run=options.as_run, on_error=options.on_error, limits=limits(options))
     if options.output:
-        check_not_input(Location.of(options.output), profile._hosts, getattr(options, "overwrite", False))
+        check_not_input(
+            Location.of(options.output), profile._history.origins, getattr(options, "overwrite", None)
+        )
     if run := run or options.run:
         profile = profile.filter(run=run)
     if options.hlo:

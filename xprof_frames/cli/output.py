@@ -1,16 +1,19 @@
 """Frames on the terminal, and as CSV, JSON or Parquet."""
 
+import contextlib
 import io
-import json
+import os
 import shutil
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TextIO
 
 import polars as pl
 
 from xprof_frames.errors import UsageError, require
 from xprof_frames.io.locations import Location
+from xprof_frames.tables.stacking import as_text
 from xprof_frames.units import printable, text_table
 
 _TABLE_ROWS = 20
@@ -18,8 +21,19 @@ _SUFFIXES = {".csv": "csv", ".json": "json", ".parquet": "parquet"}
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
+@contextlib.contextmanager
+def _until_closed(stream: TextIO) -> Iterator[None]:
+    """A reader may stop early, as `head` does. The command goes on, so that its exit status holds."""
+    try:
+        yield
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def note(message: str) -> None:
-    print(f"xprof-frames: {printable(message)}", file=sys.stderr)
+    with _until_closed(sys.stderr):
+        print(f"xprof-frames: {printable(message)}", file=sys.stderr)
 
 
 def emit(data: bytes, path: str | None, *, is_binary: bool = False) -> None:
@@ -27,11 +41,13 @@ def emit(data: bytes, path: str | None, *, is_binary: bool = False) -> None:
         Location.of(path).write(data)
     elif is_binary and sys.stdout.isatty():
         raise UsageError("this format is binary; give a file with --output")
-    elif is_binary:
-        sys.stdout.buffer.write(data)
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        sys.stdout.write(data.decode().encode(encoding, "backslashreplace").decode(encoding))
+        with _until_closed(sys.stdout):
+            if is_binary:
+                sys.stdout.buffer.write(data)
+            else:
+                encoding = sys.stdout.encoding or "utf-8"
+                sys.stdout.write(data.decode().encode(encoding, "backslashreplace").decode(encoding))
 
 
 def format_of(options: Namespace) -> str:
@@ -46,24 +62,21 @@ def _csv(frame: pl.DataFrame) -> bytes:
         """A spreadsheet runs a cell that starts like a formula, and a terminal obeys escape codes."""
         return texts.str.replace(r"^(\s*[=+\-@]|[\t\r])", "'${1}").str.replace_all(_CONTROL, "\ufffd")
 
-    columns = []
-    for column in frame:
-        if column.dtype.is_nested():
-            column = pl.Series(
-                column.name,
-                [None if value is None else json.dumps(value, default=str) for value in column.to_list()],
-                pl.String,
-            )
-        columns.append(inert(column) if column.dtype == pl.String else column)
+    plain = (as_text(column) if column.dtype.is_nested() else column for column in frame)
+    columns = [inert(column) if column.dtype == pl.String else column for column in plain]
     header = inert(pl.Series(frame.columns, dtype=pl.String))
     return pl.DataFrame(columns).rename(dict(zip(frame.columns, header, strict=True))).write_csv().encode()
 
 
 def _chosen_columns(frame: pl.DataFrame, options: Namespace, usual: Sequence[str]) -> list[str]:
     if options.columns not in (None, "all"):
+        # A table's header leaves the unit out, so a name may too.
+        full = {name.removesuffix("_ps"): name for name in frame.columns} | {
+            name: name for name in frame.columns
+        }
         for name in options.columns.split(","):
-            require("column", name, frame.columns)
-        return list(dict.fromkeys(options.columns.split(",")))
+            require("column", full.get(name, name), frame.columns)
+        return list(dict.fromkeys(full[name] for name in options.columns.split(",")))
     if options.columns or not usual or format_of(options) != "table":
         return frame.columns
     # Keys that never change, and columns with nothing in them, only take room.
@@ -77,6 +90,11 @@ def _chosen_columns(frame: pl.DataFrame, options: Namespace, usual: Sequence[str
         )
         and frame[name].n_unique() > 1
     ]
+    named = [name for name in ("run", "core_type", "kind", "module", "name") if name in frame.columns]
+    if {"name", "program_id"} <= set(frame.columns) and frame.n_unique(named) < frame.n_unique(
+        [*named, "program_id"]
+    ):
+        keys.append("program_id")  # all that tells some rows apart
     return list(
         dict.fromkeys([*keys, *(name for name in usual if name in frame.columns and frame[name].count())])
     )

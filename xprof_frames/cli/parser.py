@@ -168,6 +168,7 @@ def build() -> argparse.ArgumentParser:
         "roofline",
         "how close ops come to the device's peaks",
         by=by,
+        depth=depth,
         peak_flops_per_s=peak,
         peak_bytes_per_s=peak,
     )
@@ -185,7 +186,7 @@ def build() -> argparse.ArgumentParser:
         "what got slower between two runs",
         "BASE NEW",
         by={"choices": ["op", "category", "scope", "module"], "default": "op", "help": "default: op"},
-        per={"choices": ["step", "call"], "help": "default: step, if both have steps"},
+        per={"choices": ["step", "call"], "help": "default: step, if the steps of both compare"},
         depth=depth,
         base_run={
             "metavar": "NAME",
@@ -204,7 +205,8 @@ def build() -> argparse.ArgumentParser:
             "default": "self_time_ps",
             "help": "step_time_ps, or a number of op_metrics (default: self_time_ps)",
         },
-        by={"metavar": "COLUMN", "help": "op, or a column of ops (default: the whole run)"},
+        by={"metavar": "A,B", "help": "op, or any columns of ops (default: the whole run)"},
+        depth=depth,
         per={"choices": ["step", "run"], "help": "default: step, if every run has steps"},
     )
     add(
@@ -224,7 +226,8 @@ def build() -> argparse.ArgumentParser:
         prints=False,
         format={
             "choices": EXPORTS,
-            "help": "the first three are OpMetricsDb (default: by the suffix of --output, else text)",
+            "help": "the first three are OpMetricsDb (default: by the suffix of --output, else binary in a "
+            "file and text without one)",
         },
         output={"metavar": "PATH", "help": "the file, or the folder for xspace and hlo"},
         side={

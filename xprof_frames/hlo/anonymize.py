@@ -1,7 +1,7 @@
 """Scrubbing host names and source paths from a profile and from its programs."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,49 +9,62 @@ import polars as pl
 
 from xprof_frames.errors import warn
 from xprof_frames.hlo.module import is_hlo_proto
+from xprof_frames.io.sources import UNNAMED_HOST
 from xprof_frames.io.space import Stats
 from xprof_frames.proto.hlo_pb2 import HloProto
+from xprof_frames.tables.history import machine_names
 from xprof_frames.tables.host import Host
 
+# A prefix starts a path, also in `file:///a` and `-I/a`. A host name stands alone: "vm" is not in "vmem".
+_PATH_START = r"(?:(?<![\w./-])|(?<=://)|(?<=-[A-Z]))"
+_NAME_START, _NAME_END = r"(?<![\w-])", r"(?![\w-])"
+_PLANE_KIND = r"^/(?:host|device):\w+"  # stays, even for a host that is called "CPU"
 
-def _longest_first(pairs: Mapping[str, str]) -> list[tuple[str, str]]:
-    return sorted(pairs.items(), key=lambda pair: -len(pair[0]))
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)"
 
 
 class _Scrubber:
     def __init__(self, hostnames: Mapping[str, str], prefixes: Mapping[str, str]) -> None:
-        self.secrets = [old.encode() for old in (*prefixes, *hostnames) if old]
-        # A prefix starts a path, and a host name stands alone: "vm" is not in "vmem".
-        self.rules = [
-            (rf"(^|[^\w./-]){pl.escape_regex(old)}()", new) for old, new in _longest_first(prefixes) if old
-        ]
-        self.rules += [
-            (rf"(^|[^\w-]){pl.escape_regex(old)}($|[^\w-])", new)
-            for old, new in _longest_first(hostnames)
-            if old
-        ]
-        self.prefixes = [old.encode() for old in prefixes if old]
+        self.prefixes = [old for old in prefixes if old]
+        self.secrets = [*self.prefixes, *(old for old, new in hostnames.items() if old != new)]
+        self.replacements = {"path": prefixes, "host": hostnames}
+        self.pattern = re.compile(
+            f"{_PLANE_KIND}|{_PATH_START}(?P<path>{_any_of(prefixes)})"
+            f"|{_NAME_START}(?P<host>{_any_of(hostnames)}){_NAME_END}"
+        )
         self.leftovers = 0
         self._done: dict[int, pl.Series] = {}
 
+    def _replacement(self, match: re.Match[str]) -> str:
+        return self.replacements[match.lastgroup][match[0]] if match.lastgroup else match[0]
+
+    def _count_leftovers(self, data: bytes) -> None:
+        self.leftovers += any(len(prefix) > 3 and prefix.encode() in data for prefix in self.prefixes)
+
     def texts(self, texts: pl.Series) -> pl.Series:
-        for pattern, new in self.rules:
-            texts = texts.str.replace_all(pattern, "${1}" + new.replace("$", "$$") + "${2}")
-        return texts
+        """In one pass, so that nothing is replaced twice. Only distinct texts that may tell are visited."""
+        suspects = self.secrets and texts.filter(texts.str.contains_any(self.secrets)).unique().to_list()
+        if not suspects:
+            return texts
+        for text in suspects:
+            self._count_leftovers(self.pattern.sub("\0", text).encode())
+        return texts.replace(suspects, [self.pattern.sub(self._replacement, text) for text in suspects])
 
     def strings(self, strings: Sequence[str]) -> tuple[str, ...]:
         return tuple(self.texts(pl.Series(list(strings), dtype=pl.String)))
 
     def blob(self, data: bytes | None) -> bytes | None:
         """An HLO proto is rewritten. Other bytes cannot be, and are emptied if they tell."""
-        if data is None or not any(secret in data for secret in self.secrets):
+        if data is None or not any(secret.encode() in data for secret in self.secrets):
             return data
         if not is_hlo_proto(data):
             tells = any(
-                re.search(rb"(?<![A-Za-z])" + re.escape(secret) + rb"(?![a-z])", data)
+                re.search(rb"(?<![A-Za-z])" + re.escape(secret.encode()) + rb"(?![a-z])", data)
                 for secret in self.secrets
             )
-            return b"" if tells or any(prefix in data for prefix in self.prefixes) else data
+            return b"" if tells or any(prefix.encode() in data for prefix in self.prefixes) else data
         proto = HloProto.FromString(data)
         files = proto.hlo_module.stack_frame_index.file_names
         files[:] = self.strings(files)
@@ -64,7 +77,7 @@ class _Scrubber:
         for metadata, file in zip(inline, self.strings([each.source_file for each in inline]), strict=True):
             metadata.source_file = file
         result = proto.SerializeToString()
-        self.leftovers += any(len(prefix) > 3 and prefix in result for prefix in self.prefixes)
+        self._count_leftovers(result)
         return result
 
     def blobs(self, blobs: pl.Series) -> pl.Series:
@@ -86,15 +99,13 @@ class _Scrubber:
         )
 
 
-def anonymize(hosts: Sequence[Host], prefixes: Mapping[str, str]) -> list[Host]:
-    """The hosts of one run as `host0`, `host1` and so on, with source path prefixes replaced."""
+def anonymize(hosts: Sequence[Host], known_names: Iterable[str], prefixes: Mapping[str, str]) -> list[Host]:
+    """The hosts of one run as `host0`, `host1` and so on. Hosts that they may mention are numbered on."""
     aliases = {host: f"host{number}" for number, host in enumerate(hosts)}
-    recorded = {
-        name: aliases[host]
-        for host in hosts
-        for full in host.space.hostnames
-        for name in (full, full.rsplit(":", 1)[0])
-    }
+    recorded = {name: aliases[host] for host in hosts for name in machine_names(host)}
+    others = sorted(set(known_names) - set(recorded))
+    recorded |= {name: f"host{number}" for number, name in enumerate(others, len(hosts))}
+    recorded.pop(UNNAMED_HOST, None)
     result = []
     for host in hosts:
         space, scrubber = host.space, _Scrubber(recorded, prefixes)
@@ -118,8 +129,8 @@ def anonymize(hosts: Sequence[Host], prefixes: Mapping[str, str]) -> list[Host]:
         )
         if scrubber.leftovers:
             warn(
-                f"{scrubber.leftovers} HLO programs of {host.name} still hold a source prefix, in "
-                "fields that cannot be rewritten"
+                f"{scrubber.leftovers} texts or programs of {host.name} still hold a source prefix, within a "
+                "longer path or in a field that cannot be rewritten"
             )
-        result.append(host.edited(scrubbed, name=aliases[host]))
+        result.append(host.edited(scrubbed, name=aliases[host], file=None))
     return result

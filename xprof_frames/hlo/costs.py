@@ -252,9 +252,9 @@ def _fusion_reads(body: Computation) -> int | None:
                     reads[operand].append(user.shape.size_bytes)
                 elif not (is_first and user.opcode == "dynamic-update-slice"):
                     reads[operand].append(operand.shape.size_bytes)
-    wholes = [parameter.shape.size_bytes for parameter in reads]
-    parts = [_total(sizes) for sizes in reads.values()]
-    return None if None in wholes or None in parts else int(sum(map(min, wholes, parts)))  # type: ignore[arg-type]
+    pairs = [(parameter.shape.size_bytes, _total(sizes)) for parameter, sizes in reads.items()]
+    sizes = [min(whole, part) for whole, part in pairs if whole is not None and part is not None]
+    return sum(sizes) if len(sizes) == len(pairs) else None
 
 
 def _fusion_writes(body: Computation) -> int | None:

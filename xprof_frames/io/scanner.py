@@ -174,7 +174,7 @@ class _Scanner:
         for task, (slot, column) in enumerate(zip(slots, columns, strict=True)):
             np.add.at(counts[:, task], column, slot[:, 4])
         bounds = bounds_of(counts.ravel())
-        values = Stat(*(np.empty(bounds[-1], dtype) for dtype in (np.uint32, np.uint8, np.uint64)))  # type: ignore[arg-type]
+        values = Stat.allocate(int(bounds[-1]))
         events = Events.allocate(int(owner_bounds[-1]) if section == _LINES else 0)
         parts = [events.at(slice(*pair)) for pair in pairwise(owner_bounds)]
 

@@ -18,7 +18,7 @@ _One = PathLike | bytes | bytearray | memoryview | IO[bytes] | Message
 Source = _One | Iterable[_One]
 
 STORE_MARKER = "xprof_frames_store.json"
-UNNAMED_RUN = "profile"
+UNNAMED_RUN, UNNAMED_HOST = "profile", "host"
 _PROFILE_SUFFIX = re.compile(r"\.xplane\.(pb|riegeli)(\.gz)?$", re.I)
 _ANY_SUFFIX = re.compile(r"(\.xplane)?(\.pb|\.riegeli)?(\.gz)?$", re.I)
 _WILDCARD = re.compile(r"[*?[]")
@@ -40,12 +40,15 @@ class Input:
         return self.content.read() if isinstance(self.content, Location) else memoryview(self.content)
 
 
-def find(source: Source, *, run: str | None = None, filesystem: Any = None) -> list[Input]:
+def as_list(source: Any) -> list[Any]:
     is_one = isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Message)
-    sources: list[Any] = (
-        [source] if is_one or hasattr(source, "read") or not isinstance(source, Iterable) else list(source)
-    )
-    if not sources:
+    is_frame = hasattr(type(source), "columns")  # iterable, and no list of sources
+    is_list = isinstance(source, Iterable) and not (is_one or is_frame or hasattr(source, "read"))
+    return list(source) if is_list else [source]
+
+
+def find(source: Source, *, run: str | None = None, filesystem: Any = None) -> list[Input]:
+    if not (sources := as_list(source)):
         raise UsageError("the list of profiles is empty")
     inputs, seen = [], set()
     for each in (found for one in sources for found in _expand(one, filesystem)):

@@ -69,6 +69,10 @@ class Stat:
     texts: pl.Series = field(default_factory=lambda: NO_TEXTS)
     blobs: pl.Series = field(default_factory=lambda: NO_BLOBS)
 
+    @classmethod
+    def allocate(cls, count: int) -> "Stat":
+        return cls(np.empty(count, np.uint32), np.empty(count, np.uint8), np.empty(count, np.uint64))
+
     @cached_property
     def kinds_used(self) -> frozenset[Kind]:
         if not len(self.kinds) or self.kinds.min() == self.kinds.max():

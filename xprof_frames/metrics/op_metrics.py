@@ -1,11 +1,11 @@
 """`op_metrics`: where the time goes, by op or by any columns of `ops`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import polars as pl
 
 from xprof_frames import names
-from xprof_frames.errors import UsageError, require
+from xprof_frames.errors import UsageError, expect, require
 from xprof_frames.metrics import totals
 from xprof_frames.ops import base
 from xprof_frames.ops.table import COSTS, DERIVED, OPS, SIDES
@@ -60,9 +60,17 @@ _ALIASES = {
 PS_PER_S = 1e12
 
 
+def group_names(by: str | Sequence[str]) -> list[str]:
+    expect("by", by, Iterable, "the name of a column, or a list of them")
+    listed = [by] if isinstance(by, str) else list(by)
+    for name in listed:
+        expect("each of by", name, str, "the name of a column")
+    return listed
+
+
 def group_keys(by: str | Sequence[str], tags: Sequence[str] = ()) -> list[str]:
     keys = []
-    for name in [by] if isinstance(by, str) else by:
+    for name in group_names(by):
         require("column", name, dict.fromkeys([*_ALIASES, *OPS.columns, *tags]))
         keys += _ALIASES.get(name, [f"by_{name}" if name in _NUMBERS else name])  # apart from its own sum
     return list(dict.fromkeys(keys))

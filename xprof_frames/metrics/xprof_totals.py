@@ -198,7 +198,7 @@ def duty_cycles(host: Host) -> pl.DataFrame:
 def precision_times(host: Host) -> tuple[int, int]:
     """Time of 16-bit and of 32-bit GPU kernels in steps. A step's devices are unioned; 16 bits win."""
     rows = event_data.having(host, "correlation_id", layout.events_of(host, "GPU", "ops"))
-    rows = rows if host.kept is None else rows[host.kept[rows]]
+    rows = host.kept_of(rows)
     if not len(rows):
         return 0, 0
     is_grouped = layout.is_grouped(host)

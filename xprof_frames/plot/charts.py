@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from xprof_frames import units
+from xprof_frames.names import ON_SPARSE_CORE
 from xprof_frames.plot import base
 from xprof_frames.plot.base import BLUE, GREEN, GREY, ORANGE, RED, WIDTH, Chart
 
@@ -71,9 +72,7 @@ def steps(found: pl.DataFrame) -> Chart:
     """
     columns = {name: f"{name.replace(' ', '_')}_ps" for name in _STEP_PARTS}
     base.need(found, "steps()", "device", "step", *columns.values())
-    found = found.filter(~pl.col("device").str.contains("SparseCore").fill_null(False)).drop_nulls(
-        "compute_ps"
-    )
+    found = found.filter(~ON_SPARSE_CORE).drop_nulls("compute_ps")
     if not found.height:
         return base.empty("Steps", "No steps")
     alt = base.altair()
@@ -221,7 +220,7 @@ def icicle(metrics: pl.DataFrame, depth: int = 6) -> Chart:
 def roofline(points: pl.DataFrame, count: int = 200) -> Chart:
     """Achieved FLOP/s against intensity, under the device's roof, from `roofline()`. Area shows time.
 
-    Ops with under 2% of the time of the largest are left out.
+    Ops with no FLOPs, or under 2% of the time of the largest, are left out. The title says how much stays.
 
     >>> chart = xf.plot.roofline(xf.example().roofline())
     """
@@ -259,15 +258,17 @@ def roofline(points: pl.DataFrame, count: int = 200) -> Chart:
         ticks = [10.0**power for power in range(low, high + 1)]
         return {
             "scale": alt.Scale(type="log", domain=[ticks[0], ticks[-1]]),
-            "axis": alt.Axis(values=ticks, format="~g"),
+            "axis": alt.Axis(values=ticks, format="~g" if low > -4 and high < 5 else "~e"),
             "title": title,
         }
 
     has_roof = bool(peak and bandwidth)
     x = alt.X("x:Q", **axis([*data["x"], *([peak / bandwidth] if has_roof else [])], "intensity (FLOP/byte)"))
     y = alt.Y("y:Q", **axis([*data["y"], *([peak / size] if has_roof else [])], unit))
+    shown = np.divide(*(each["self_time_ps"].to_numpy().sum(dtype=float) for each in (rows, points)))
+    title = f"Roofline of {shown:.0%} of the time" + " (peaks unknown)" * (not has_roof)
     drawn = (
-        base.chart(data, "Roofline" if has_roof else "Roofline (peaks unknown)", height=320)
+        base.chart(data, title, height=320)
         .mark_circle(opacity=0.7)
         .encode(
             x=x,

@@ -1,5 +1,6 @@
 """Bringing a store up to date with some profiles."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from xprof_frames.errors import FileError, UsageError
+from xprof_frames.errors import FileError, UsageError, warn
 from xprof_frames.io import sources
 from xprof_frames.io.locations import Location
 from xprof_frames.io.sources import Input
@@ -42,15 +43,30 @@ class _Task:
     on_error: str
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    task: _Task
+    entry: Entry | None
+    cause: str | None
+
+    @property
+    def status(self) -> str:
+        if not self.entry:
+            return "failed"
+        if not self.task.old:
+            return "converted"
+        return "unchanged" if self.entry.digest == self.task.old.digest else "replaced"
+
+
 def _convert_one(task: _Task) -> Entry:
     source, old = task.source, task.old
     version = source.content.version() if isinstance(source.content, Location) else None
-    if old and version and version == old.version:
+    if old and version and version == old.version and task.origin == old.origin:
         return old
     data = source.read()
     digest = digest_of(data)
     if old and digest == old.digest:
-        return replace(old, version=version)
+        return replace(old, version=version, origin=task.origin)
     host = replace(reading.read_host(source, task.limits, task.on_error, data), name=task.host)
     del data
     # The same input always gets the same folder, so a rerun or a rival overwrites it with the same.
@@ -88,10 +104,17 @@ def _keep_stored_names(inputs: Sequence[Input], stored: Sequence[Entry]) -> list
     return [replace(source, run=names.get(source.folder, source.run)) for source in inputs]
 
 
+def _place(run: str, host: str | None, origin: str) -> tuple[str, str | None, str]:
+    return run, host, os.path.realpath(os.path.dirname(origin))
+
+
 def _plan(
     store: Store, inputs: Sequence[Input], stored: Sequence[Entry], limits: Limits, on_error: str
 ) -> list[_Task]:
     known = {(entry.run, entry.origin): entry for entry in stored}
+    # A file that is now zipped, or reached through a link, is still that host.
+    present = {source.origin for source in inputs}
+    moved = {_place(each.run, each.host, each.origin): each for each in stored if each.origin not in present}
     names: dict[str, list[str]] = defaultdict(list)
     for entry in stored:
         names[entry.run].append(entry.host)
@@ -100,7 +123,10 @@ def _plan(
         origin = source.origin or digest_of(source.read())
         seen[source.run, origin] += 1
         origin += f"#{seen[source.run, origin]}" * (seen[source.run, origin] > 1)
-        if old := known.get((source.run, origin)):
+        old = known.get((source.run, origin))
+        if not old and source.origin:
+            old = moved.pop(_place(source.run, source.stem, origin), None)
+        if old:
             name = old.host
         else:
             name = sources.distinct_names(
@@ -115,20 +141,52 @@ def _recorded_name(source: Input, limits: Limits) -> str:
     try:
         return reading.read_host(source, limits).name
     except FileError:
-        return "host"  # its task reports the cause
+        return sources.UNNAMED_HOST  # its task reports the cause
 
 
-def _commit(store: Store, run: str, done: Sequence[Entry], tags: Mapping[str, str]) -> None:
-    current = store.entries(run)  # once more: a rival may have added hosts
-    merged = {entry.origin: entry for entry in (*current, *done)}
-    all_tags = {name: value for entry in current for name, value in entry.tags.items()} | dict(tags)
-    entries = sorted(
-        (replace(entry, tags=all_tags) for entry in merged.values()), key=lambda entry: entry.host
-    )
-    if entries != current:
-        store.commit(entries)
-    elif entries:
-        store.tidy(entries)
+def _is_gone(origin: str) -> bool:
+    return os.path.isdir(os.path.dirname(origin)) and not os.path.exists(origin)
+
+
+def _commit(store: Store, outcomes: Sequence[_Outcome], tags: Mapping[str, str], may_retag: bool) -> bool:
+    """Commit one run. Returns whether it has all the tags."""
+    done = [each.entry for each in outcomes if each.entry]
+    outdated = {part for entry in done for part in (entry.part, *entry.replaces)}
+    with store.locked():
+        current = store.entries(outcomes[0].task.source.run)  # once more: a rival may have added hosts
+        merged = {entry.origin: entry for entry in current if entry.part not in outdated}
+        merged |= {entry.origin: entry for entry in done}
+        old_tags, unread = (current[0].tags, dict(current[0].unread)) if current else ({}, {})
+        is_new = may_retag or any(each.status in ("converted", "replaced") for each in outcomes)
+        all_tags = {**old_tags, **tags} if is_new else {**tags, **old_tags}
+        for each in outcomes:
+            unread.pop(each.task.origin, None)
+            if each.cause:
+                unread[each.task.origin] = [each.task.host, each.task.source.label, each.cause]
+        unread = {origin: facts for origin, facts in sorted(unread.items()) if not _is_gone(origin)}
+        entries = [replace(entry, tags=all_tags, unread=unread) for entry in merged.values()]
+        entries.sort(key=lambda entry: entry.host)
+        if entries != current:
+            store.commit(entries)
+        elif entries:
+            store.tidy(entries)
+    return tags.items() <= all_tags.items()
+
+
+def _report(outcomes: Sequence[_Outcome], stored: Sequence[Entry]) -> pl.DataFrame:
+    redone = {(each.task.source.run, each.task.host) for each in outcomes if each.status == "replaced"}
+    holders = {
+        entry.digest: f"{entry.run}/{entry.host}"
+        for entry in reversed(stored)
+        if (entry.run, entry.host) not in redone
+    }
+    rows = []
+    for each in outcomes:
+        source, place = each.task.source, f"{each.task.source.run}/{each.task.host}"
+        holder = holders.setdefault(each.entry.digest, place) if each.entry else place
+        copy_of = holder if holder != place else None
+        rows.append((source.run, each.task.host, source.label, each.status, each.cause, copy_of))
+    return pl.DataFrame(rows, CONVERSION.schema, orient="row")
 
 
 def convert(
@@ -147,47 +205,13 @@ def convert(
     store = Store(root.absolute)
     stored = store.entries()
     tasks = _plan(store, inputs if is_named else _keep_stored_names(inputs, stored), stored, limits, on_error)
-    open_tasks, done = Counter(task.source.run for task in tasks), defaultdict[str, list[Entry]](list)
-    outcomes: dict[int, tuple[str | None, str | None]] = {}  # the digest, or the cause of failure
+    sizes, of_run = Counter(task.source.run for task in tasks), defaultdict[str, list[_Outcome]](list)
+    texts, outcomes, not_retagged = {name: str(value) for name, value in tags.items()}, {}, 0
     for position, entry, cause in run_all("converting", _convert_one, tasks, executor):
-        run = tasks[position].source.run
-        outcomes[position] = entry and entry.digest, cause
-        done[run] += [entry] if entry else []
-        open_tasks[run] -= 1
-        if not open_tasks[run] and (entries := done.pop(run)):
-            _commit(store, run, entries, {name: str(value) for name, value in tags.items()})
-
-    redone = {
-        (task.source.run, task.host)
-        for position, task in enumerate(tasks)
-        if task.old and outcomes[position][0] not in (None, task.old.digest)
-    }
-    holders = {
-        entry.digest: f"{entry.run}/{entry.host}"
-        for entry in reversed(stored)
-        if (entry.run, entry.host) not in redone
-    }
-    rows = []
-    for position, task in enumerate(tasks):
-        (digest, cause), place = outcomes[position], f"{task.source.run}/{task.host}"
-        status = (
-            "failed"
-            if not digest
-            else "converted"
-            if not task.old
-            else "unchanged"
-            if digest == task.old.digest
-            else "replaced"
-        )
-        holder = holders.setdefault(digest, place) if digest else place
-        rows.append(
-            (
-                task.source.run,
-                task.host,
-                task.source.label,
-                status,
-                cause,
-                holder if holder != place else None,
-            )
-        )
-    return pl.DataFrame(rows, CONVERSION.schema, orient="row")
+        outcomes[position], run = _Outcome(tasks[position], entry, cause), tasks[position].source.run
+        of_run[run].append(outcomes[position])
+        if len(of_run[run]) == sizes[run]:
+            not_retagged += not _commit(store, of_run.pop(run), texts, may_retag=len(sizes) == 1)
+    if not_retagged:
+        warn(f"{not_retagged:,} unchanged runs keep their tags; convert a run alone to change them")
+    return _report([outcomes[position] for position in range(len(tasks))], stored)

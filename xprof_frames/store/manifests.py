@@ -1,9 +1,11 @@
 """The store's index: its format version, and one manifest per run, whose writing commits the run."""
 
+import contextlib
 import hashlib
 import json
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -36,6 +38,7 @@ class Entry:
     facts: dict[str, Any]
     tags: dict[str, str] = field(default_factory=dict)
     replaces: list[str] = field(default_factory=list)  # parts to delete
+    unread: dict[str, list[str]] = field(default_factory=dict)  # by origin: host, file and cause
 
 
 def digest_of(*parts: bytes | memoryview) -> str:
@@ -98,6 +101,19 @@ class Store:
             return [Entry(**json.loads(record)) for record in parquet.read_many(files, _RECORD)["record"]]
         except (ValueError, TypeError):
             raise FileError(self.root / "runs", "holds a damaged manifest") from None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other converts from changing manifests meanwhile. Buckets and Windows have no such lock."""
+        with contextlib.ExitStack() as stack:
+            if not self.root.filesystem:
+                with contextlib.suppress(ImportError, OSError):
+                    import fcntl
+
+                    folder = os.open(self.root.path, os.O_RDONLY)
+                    stack.callback(os.close, folder)
+                    fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
 
     def commit(self, entries: list[Entry]) -> None:
         """Make these the hosts of their run, then delete what they replace."""

@@ -1,7 +1,7 @@
 """One host as a folder of Parquet files, and back."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from xprof_frames.io.space import (
     PLANES,
     Events,
     Kind,
+    Problem,
     Space,
     Stat,
     Stats,
@@ -153,6 +154,7 @@ def write(host: Host, folder: Location) -> dict[str, Any]:
         "regular_stats": regular,
         "has_other_stats": has_others,
         "declared_stats": space.declared_stats.rows(),
+        "problems": list(map(astuple, space.problems)),
         **notes,
     }
     return {fact.__name__: fact(host) for fact in _FACTS} | layout_facts
@@ -228,6 +230,10 @@ class Part:
             file["events"], ["metadata_row", "local_start_ps", "duration_ps", "aggregated_count"]
         )
         aggregated = stored["aggregated_count"].is_not_null().to_numpy()
+
+        def stats_of(owner: str) -> Stats:
+            return _StoredStats(file[owner], facts["regular_stats"][owner], others.filter(owner=owner))
+
         space = Space(
             planes=conform(parquet.read(file["planes"], PLANES.names()), PLANES),
             lines=conform(parquet.read(file["lines"]), LINES),
@@ -238,14 +244,14 @@ class Part:
                 stored["duration_ps"].to_numpy(),
                 aggregated,
             ),
-            **{
-                field: _StoredStats(file[owner], facts["regular_stats"][owner], others.filter(owner=owner))
-                for owner, field in _OWNERS.items()
-            },  # type: ignore[arg-type]
+            plane_stats=stats_of("planes"),
+            metadata_stats=stats_of("metadata"),
+            event_stats=stats_of("events"),
             declared_stats=pl.DataFrame(facts["declared_stats"], DECLARED_STATS, orient="row"),
             hostnames=tuple(facts["hostnames"]),
             errors=tuple(facts["errors"]),
             warnings=tuple(facts["warnings"]),
+            problems=tuple(Problem(*each) for each in facts["problems"]),
         )
         space.events.offsets[:] -= np.repeat(layout.local_line_starts_ps(space), np.diff(space.line_bounds))
         space.events.offsets[aggregated] = stored["aggregated_count"].drop_nulls().to_numpy()

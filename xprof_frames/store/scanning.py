@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import polars as pl
+
 from xprof_frames.errors import FileError
 from xprof_frames.io.locations import Location
 from xprof_frames.limits import Limits
@@ -10,9 +12,11 @@ from xprof_frames.tables import reading
 from xprof_frames.tables.host import Host
 
 
-def stored_hosts(root: Location, limits: Limits) -> list[Host]:
+def stored_hosts(root: Location, limits: Limits) -> tuple[list[Host], pl.DataFrame]:
+    """The hosts, and rows of `diagnostics` for the inputs of their runs that could not be read."""
     Store(root).check()
     store, opened = Store(root.absolute), list[Any]()
+    entries = store.entries()
     start_times = {
         Host(
             each.run,
@@ -23,8 +27,10 @@ def stored_hosts(root: Location, limits: Limits) -> list[Host]:
             limits=limits,
             tags=each.tags,
         ): each.facts["overview"]["start_time_ns"]
-        for each in store.entries()
+        for each in entries
     }
     if not start_times:
         raise FileError(root, "is a store with no runs yet")
-    return reading.arrange(list(start_times), start_times)
+    of_runs = {each.run: each.unread for each in entries}
+    unread = [(run, *facts) for run, failures in sorted(of_runs.items()) for facts in failures.values()]
+    return reading.arrange(list(start_times), start_times), reading.unread_rows(unread)

@@ -13,15 +13,16 @@ from xprof_frames.tables import layout
 from xprof_frames.tables.events import EVENTS
 from xprof_frames.tables.host import Host
 from xprof_frames.tables.schema import conform
-from xprof_frames.tables.stat_columns import column_name
+from xprof_frames.tables.stat_columns import column_name, is_selector
 
 _DEFAULTS = {
     "run": sources.UNNAMED_RUN,
-    "host": "host",
+    "host": sources.UNNAMED_HOST,
     "plane": layout.HOST_PLANE,
     "line": None,
     "long_name": None,
 }
+_INTEGERS = ("start_ps", "duration_ps", "line_id", "occurrences")
 # XProf looks for these on the event metadata of a TPU op, and for an integer.
 _OF_TPU_METADATA = {
     "program_id",
@@ -62,22 +63,23 @@ def stat_from(column: pl.Series, owners: Array | None = None, kind: Kind | None 
 
 
 def _checked(frame: pl.DataFrame) -> pl.DataFrame:
+    frame = pl.DataFrame(
+        [each.alias(f"stat_{each.name}") if is_selector(each.name) else each for each in frame]
+    )
     if (
         "duration_ps" not in frame.columns
         and {"start_ps", "end_ps"} <= set(frame.columns)
         and frame["end_ps"].dtype.is_integer()
     ):
         frame = frame.with_columns(
-            duration_ps=pl.col("end_ps").cast(pl.Int64) - pl.col("start_ps").cast(pl.Int64, strict=False)
+            duration_ps=pl.col("end_ps").cast(pl.Int64, strict=False)
+            - pl.col("start_ps").cast(pl.Int64, strict=False)
         )
     trouble = [
         f"{name} is missing" for name in ("name", "start_ps", "duration_ps") if name not in frame.columns
     ]
     for column in frame:
-        if (
-            column.name in ("start_ps", "duration_ps", "line_id", "occurrences")
-            and not column.dtype.is_integer()
-        ):
+        if column.name in _INTEGERS and not column.dtype.is_integer():
             trouble.append(f"{column.name} is {column.dtype} and must be an integer")
         elif column.name in ("name", *_DEFAULTS) and column.dtype not in (
             pl.String,
@@ -88,6 +90,8 @@ def _checked(frame: pl.DataFrame) -> pl.DataFrame:
             trouble.append(f"{column.name} is {column.dtype} and must be text")
         elif column.name in ("start_ps", "duration_ps") and column.has_nulls():
             trouble.append(f"{column.name} has nulls")
+        elif column.name in _INTEGERS and column.cast(pl.Int64, strict=False).count() < column.count():
+            trouble.append(f"{column.name} has values past Int64")
     if trouble or not frame.height:
         raise UsageError(f"not a frame of events: {'; '.join(trouble) or 'it has no rows'}")
     texts = (

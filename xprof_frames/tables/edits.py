@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 
 from xprof_frames import sweep
-from xprof_frames.arrays import Array
+from xprof_frames.arrays import Array, row_numbers
 from xprof_frames.errors import require
 from xprof_frames.io import reshape
 from xprof_frames.io.space import Kind, Space, Stat, Stats, join_stats
-from xprof_frames.tables import layout, links, stat_columns
+from xprof_frames.tables import events, layout, links, stat_columns
 from xprof_frames.tables.building import stat_from
 from xprof_frames.tables.host import Host
 
@@ -100,7 +100,7 @@ def normalize(hosts: Sequence[Host], origin_ps: int | None) -> list[Host]:
     if origin_ps is None:
         firsts = []
         for host in hosts:
-            rows = np.arange(len(host.space.events)) if host.kept is None else np.flatnonzero(host.kept)
+            rows = row_numbers(events.kept_rows(host))
             firsts += [
                 int(times(host, rows)[0].min())
                 for times in (layout.own_times, layout.device_times)

@@ -4,7 +4,7 @@ import gzip
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -34,18 +34,26 @@ def safe_name(name: str) -> str:
     )
 
 
-def check_not_input(target: Location, hosts: Sequence[Host], overwrite: bool) -> None:
+def check_not_input(target: Location, origins: Collection[str], overwrite: bool | None) -> None:
+    """`overwrite` is None where the caller has no such choice."""
+    advice = ", or pass overwrite=True or --overwrite" * (overwrite is not None)
     if overwrite or not target.kind():
         return
-    for origin in filter(None, (host.origin for host in hosts)):
+    for origin in origins:
         is_local = not target.filesystem and os.path.exists(origin)
         if os.path.samefile(origin, target.path) if is_local else origin == str(target):
-            raise FileError(
-                target, "is an input of this profile; pass overwrite=True or --overwrite to replace it"
-            )
+            raise FileError(target, f"is an input of this profile; choose another name{advice}")
 
 
-def write_xspace(hosts: Sequence[Host], path: PathLike, compress: bool | None, overwrite: bool) -> list[str]:
+def _run_folder(run: str) -> str:
+    """XProf's layout, from which `read` gets the run's name back."""
+    *groups, last = map(safe_name, run.split("/"))
+    return "/".join([*groups, "plugins/profile", last])
+
+
+def write_xspace(
+    hosts: Sequence[Host], origins: Collection[str], path: PathLike, compress: bool | None, overwrite: bool
+) -> list[str]:
     base = Location.of(path)
     if not hosts:
         raise UsageError("the filter left no hosts to write")
@@ -57,12 +65,12 @@ def write_xspace(hosts: Sequence[Host], path: PathLike, compress: bool | None, o
         targets, compress = [base], base.path.lower().endswith(".gz") if compress is None else compress
     else:
         names = [
-            f"plugins/profile/{safe_name(host.run)}/{safe_name(host.name)}.xplane.pb{'.gz' * bool(compress)}"
+            f"{_run_folder(host.run)}/{safe_name(host.name)}.xplane.pb{'.gz' * bool(compress)}"
             for host in hosts
         ]
         targets = [base / name for name in names]
     for target in targets:
-        check_not_input(target, hosts, overwrite)
+        check_not_input(target, origins, overwrite)
     for host, target in zip(hosts, targets, strict=True):
         space = edits.cut(host)
         pieces = xspace_writer.serialize(
@@ -85,9 +93,9 @@ def write_xspace(hosts: Sequence[Host], path: PathLike, compress: bool | None, o
     return list(map(str, targets))
 
 
-def write_perfetto(hosts: Sequence[Host], path: PathLike, overwrite: bool) -> str:
+def write_perfetto(hosts: Sequence[Host], origins: Collection[str], path: PathLike, overwrite: bool) -> str:
     target = Location.of(path)
-    check_not_input(target, hosts, overwrite)
+    check_not_input(target, origins, overwrite)
     earliest = min(
         (int(layout.own_times(host, events.kept_rows(host))[0].min(initial=0)) for host in hosts), default=0
     )
@@ -131,7 +139,7 @@ def _perfetto_pieces(host: Host, label: str, first_id: int, shift_ps: int) -> It
     }
 
     def encode(rows: Rows) -> list[Array]:
-        rows = row_numbers(rows) if host.kept is None else row_numbers(rows)[host.kept[rows]]
+        rows = host.kept_of(row_numbers(rows))
         starts, durations = layout.own_times(host, rows)
         order, lanes = perfetto.place(space.line_of(rows), starts, starts + durations)
         rows, starts, ends = rows[order], starts[order] + shift_ps, (starts + durations)[order] + shift_ps

@@ -11,11 +11,11 @@ import polars as pl
 
 from xprof_frames import sweep
 from xprof_frames.arrays import Array, Rows, nullable, number_distinct, row_numbers
-from xprof_frames.names import module_name, module_program_id
+from xprof_frames.names import ON_SPARSE_CORE, module_name, module_program_id
 from xprof_frames.tables import event_data, layout, links, stat_columns
 from xprof_frames.tables.host import Host, remembered
 
-_NO_STEP = -(2**63)
+NO_STEP = -(2**63)
 _WINDOWS = pl.Schema(
     {"device": pl.String, "step": pl.Int64, "source": pl.String, "start_ps": pl.Int64, "end_ps": pl.Int64}
 )
@@ -151,21 +151,36 @@ def _steps_by_time(
     """The step of the window in which each event starts."""
     starts = layout.own_times(host, rows)[0]
     found = sweep.containers(starts, starts + 1, windows[start].to_numpy(), windows[end].to_numpy())
-    return np.append(windows["step"].to_numpy(), _NO_STEP)[found]
+    return np.append(windows["step"].to_numpy(), NO_STEP)[found]
 
 
 def annotated_steps(host: Host) -> Array:
     """Per event, the step of the annotation that led to it."""
     markers, count = annotations(host), len(host.space.events)
-    steps = np.full(count + 1, _NO_STEP)
+    steps = np.full(count + 1, NO_STEP)
     if not markers.height:
         return steps[:count]
     steps[markers["event_id"].to_numpy()] = markers["step"].to_numpy()
     steps = steps[links.nearest_cause(host, markers["event_id"].to_numpy())]
     # XLA:CPU shares the host's clock, so time can stand in for a missing link.
-    unlinked = cpu_op_events(host)[steps[cpu_op_events(host)] == _NO_STEP]
+    on_cpu = cpu_op_events(host)
+    unlinked = on_cpu[steps[on_cpu] == NO_STEP]
     steps[unlinked] = _steps_by_time(host, unlinked, markers)
+    if _is_chained(markers, steps[on_cpu], layout.own_times(host, on_cpu)[0]):
+        steps[on_cpu] = NO_STEP
     return steps
+
+
+def _is_chained(markers: pl.DataFrame, steps: Array, starts: Array) -> bool:
+    """Whether a step has no CPU op, while ops of the step before it start after its annotation ended.
+
+    Where JAX runs ahead, each execution is started by the one that it waited for, so that the links
+    of all lead to the first annotation.
+    """
+    latest = pl.DataFrame({"step": steps, "latest": starts}).group_by("step").max()
+    joined = markers.join(latest, on="step", how="left", maintain_order="left")
+    overrun = pl.col("latest").is_null() & (pl.col("latest").shift() > pl.col("end_ps"))
+    return bool(joined.select(overrun.any()).item())
 
 
 class Grouping(NamedTuple):
@@ -178,19 +193,21 @@ def grouping(host: Host) -> Grouping:
     steps, marked = annotated_steps(host), _step_lines(host)
     chips = layout.planes(host)["chip"]
     work = _work(host)
-    work = work.filter(
-        ~pl.col("device").is_in(marked["device"].implode()), ~pl.col("device").str.contains("SparseCore")
-    )
+    work = work.filter(~pl.col("device").is_in(marked["device"].implode()), ~ON_SPARSE_CORE)
     work = work.with_columns(step=steps[work["event_id"].to_numpy()])
-    annotated = work.filter(pl.col("step") != _NO_STEP)
+    annotated = work.filter(pl.col("step") != NO_STEP)
     by_module = _dominant_executions(
         host, work.filter(~pl.col("device").is_in(annotated["device"].implode()))
     )
     steps[by_module["event_id"].to_numpy()] = by_module["step"].to_numpy()
 
+    has_devices = marked.height or _work(host).height
+    of_annotations = (
+        _annotated_windows(host, annotated) if has_devices else annotations(host).with_columns(device=None)
+    )
     windows = [
         marked.with_columns(source=pl.lit("steps_line")),
-        _annotated_windows(host, annotated).with_columns(source=pl.lit("annotation")),
+        of_annotations.with_columns(source=pl.lit("annotation")),
         by_module.group_by("device", "step").agg(*_SPAN).with_columns(source=pl.lit("module")),
     ]
     # On a TPU, the other lines follow the Steps or modules line; SparseCores follow their TensorCore.
@@ -212,7 +229,7 @@ def grouping(host: Host) -> Grouping:
         named = event_data.stat(host, "group_id", totals).replace(
             {k: v for k, v in step_of.items() if k is not None}
         )
-        steps[totals] = named.fill_null(_NO_STEP).to_numpy()
+        steps[totals] = named.fill_null(NO_STEP).to_numpy()
 
     found = pl.concat([each.select(_WINDOWS.names()).cast(_WINDOWS) for each in windows])
     return Grouping(_on_device_clock(host, found, steps).sort("device", "step"), steps)
@@ -221,8 +238,6 @@ def grouping(host: Host) -> Grouping:
 def _annotated_windows(host: Host, work: pl.DataFrame) -> pl.DataFrame:
     """As in XProf: the span of the device's work, or on a CPU the annotation that includes it."""
     markers = annotations(host).select("step", marker_start="start_ps", marker_end="end_ps")
-    if not _work(host).height:
-        return annotations(host).with_columns(device=None)
     includes = (
         (pl.col("marker_start") <= pl.col("start_ps"))
         & (pl.col("end_ps") <= pl.col("marker_end"))
@@ -277,4 +292,4 @@ def step_column(host: Host, rows: Rows) -> pl.Series:
 
 
 def as_step_column(steps: Array) -> pl.Series:
-    return nullable(steps, steps != _NO_STEP)
+    return nullable(steps, steps != NO_STEP)

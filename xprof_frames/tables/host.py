@@ -61,6 +61,10 @@ class Host:
             f"tag_{name}": value for name, value in self.tags.items()
         }
 
+    def kept_of(self, rows: Array) -> Array:
+        """Those of the events that a filter left."""
+        return rows if self.kept is None else rows[self.kept[rows]]
+
     def edited(self, space: Space, **changes: Any) -> "Host":
         return replace(self, content=space, memory={}, **changes)
 

@@ -10,9 +10,9 @@ from xprof_frames.errors import BadDataError, UsageError, require
 from xprof_frames.io import reshape
 from xprof_frames.io.space import Kind, Space, Stat
 from xprof_frames.proto.xplane_pb2 import CoreDetails
-from xprof_frames.tables import layout
+from xprof_frames.tables import event_data, grouping, layout
 from xprof_frames.tables.building import stat_from
-from xprof_frames.tables.edits import cut, shifted, with_stat
+from xprof_frames.tables.edits import cut, set_stat, shifted, with_stat
 from xprof_frames.tables.host import Host
 
 
@@ -53,9 +53,10 @@ def _merge_planes(host: Host, names: Sequence[str], into: str) -> Host:
 
 def merge_hosts(hosts: Sequence[Host], name: str) -> Host:
     """One host with the devices of all, numbered on, and their threads in one plane."""
-    spaces, chips, used_lines = [], {"TPU": 0, "GPU": 0}, set[int]()
+    spaces, chips, cpus, used_lines = [], {"TPU": 0, "GPU": 0}, 0, set[int]()
     for rank, host in enumerate(hosts):
-        space = shifted(cut(host), host.shift_ps // 1000)
+        numbered, cpus = _with_cpus_from(host, cpus)
+        space = shifted(cut(numbered), host.shift_ps // 1000)
         parts = space.planes["name"].str.extract_groups(r"^/device:([TG]PU):(\d{1,9})(.*)$").struct.unnest()
         kind, number = parts["1"], parts["2"].cast(pl.Int64)
         renumbered = number + kind.replace_strict(chips, default=None, return_dtype=pl.Int64)
@@ -95,6 +96,16 @@ def merge_hosts(hosts: Sequence[Host], name: str) -> Host:
         plane_stats=dict(sorted(plane_stats.items())),
     )
     return hosts[0].edited(space, name=name, file=None, kept=None, shift_ps=0, problems=())
+
+
+def _with_cpus_from(host: Host, first: int) -> tuple[Host, int]:
+    """The host with its XLA:CPU devices numbered on, and the next free number."""
+    rows = grouping.cpu_op_events(host)
+    if not len(rows):
+        return host, first
+    ordinals = event_data.stat(host, "device_ordinal", rows).fill_null(0) + first
+    numbered = set_stat(host, "device_ordinal", rows, ordinals) if first else host
+    return numbered, int(ordinals.to_numpy().max()) + 1
 
 
 def _chip_details(space: Space) -> dict[str, Stat]:

@@ -1,6 +1,6 @@
 """From inputs to hosts in their runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +27,7 @@ def read_host(source: Input, limits: Limits, on_error: str = "raise", data: memo
         raise FileError(source.label, str(error)) from None
     except MemoryError:
         raise FileError(source.label, "does not fit in memory") from None
-    name = source.stem or next(filter(None, space.hostnames), "host")
+    name = source.stem or next(filter(None, space.hostnames), sources.UNNAMED_HOST)
     return Host(source.run, name, source.label, space, source.origin, limits=limits)
 
 
@@ -46,11 +46,9 @@ def arrange(hosts: Sequence[Host], start_times: dict[Host, int | None] | None = 
     return arranged
 
 
-def unread_rows(failures: Sequence[tuple[Input, str]]) -> pl.DataFrame:
-    """Rows of `diagnostics` for inputs that could not be read, given with their causes."""
-    rows = [
-        (source.run, source.stem, "error", "unreadable", source.label, 1, cause) for source, cause in failures
-    ]
+def unread_rows(failures: Iterable[Sequence[str | None]]) -> pl.DataFrame:
+    """Rows of `diagnostics` for inputs that could not be read, given as run, host, file and cause."""
+    rows = [(run, host, "error", "unreadable", file, 1, cause) for run, host, file, cause in failures]
     return pl.DataFrame(rows, checks.DIAGNOSTICS.schema, orient="row")
 
 
@@ -73,4 +71,4 @@ def read_hosts(inputs: Sequence[Input], limits: Limits, on_error: str) -> tuple[
     if not hosts:
         others = f" (and none of the other {len(failures) - 1} files can be read)" if failures[1:] else ""
         raise FileError(failures[0][0].label, failures[0][1] + others)
-    return arrange(hosts), unread_rows(failures)
+    return arrange(hosts), unread_rows((each.run, each.stem, each.label, cause) for each, cause in failures)

@@ -88,13 +88,17 @@ def column_type(name: str, holds: int) -> DType:
     return pl.Int64
 
 
+def is_selector(name: str) -> bool:
+    """Whether Polars would take a column's name for a pattern."""
+    return name == "*" or (name.startswith("^") and name.endswith("$"))
+
+
 def column_name(stat: str, core: Iterable[str]) -> str:
     """A stat's own name, or `stat_<name>` where that would clash. No two stats get one name."""
     bare = stat.lower()
     while bare.startswith("stat_"):
         bare = bare.removeprefix("stat_")
-    is_selector = bare == "*" or (bare.startswith("^") and bare.endswith("$"))  # to Polars
-    return f"stat_{stat}" if bare in core or bare.startswith("tag_") or is_selector else stat
+    return f"stat_{stat}" if bare in core or bare.startswith("tag_") or is_selector(bare) else stat
 
 
 def declare(united: Mapping[str, int], core: Iterable[str]) -> dict[str, tuple[str, DType]]:

@@ -78,7 +78,7 @@ def plane_stat_holdings(host: Host) -> dict[str, int]:
 
 def _fingerprints(host: Host) -> pl.Series:
     rows = host.space.rows_of(layout.lines_where(host, pl.col("line") == "XLA Modules"))
-    rows = rows if host.kept is None else rows[host.kept[rows]]
+    rows = host.kept_of(rows)
     modules = event_data.spans(host, rows).with_columns(name=event_data.stored_names(host, rows))
     result = np.zeros(host.space.planes.height, np.uint64)
     for plane, names in modules.group_by("plane_row").agg(pl.col("name").drop_nulls().unique().sort()).rows():
