@@ -1,6 +1,4 @@
-import sys
-
-from xprof_frames.cli import main
+from xprof_frames.cli import run_process
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_process()

@@ -25,7 +25,7 @@ from xprof_frames.errors import UsageError, unknown
 from xprof_frames.hlo.instructions import HLO
 from xprof_frames.metrics.op_metrics import OP_METRICS
 from xprof_frames.ops.table import OPS
-from xprof_frames.store.converting import CONVERSION
+from xprof_frames.store.conversion import CONVERSION
 from xprof_frames.tables import checks, events, structure
 
 TABLES = [

@@ -1,5 +1,6 @@
 """The command `xprof-frames`: a thin layer over the API."""
 
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -29,3 +30,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     return 0 if is_good else FAILED
+
+
+def run_process() -> None:
+    """`main` as a process of its own, without the collector's searches of all modules at start and exit."""
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)

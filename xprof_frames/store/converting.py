@@ -15,21 +15,10 @@ from xprof_frames.io.locations import Location
 from xprof_frames.io.sources import Input
 from xprof_frames.limits import Limits
 from xprof_frames.store import parts
+from xprof_frames.store.conversion import CONVERSION
 from xprof_frames.store.manifests import Entry, Store, digest_of
 from xprof_frames.tables import reading
-from xprof_frames.tables.schema import Table, text
 from xprof_frames.workers import run_all
-
-CONVERSION = Table(
-    "conversion",
-    "input of `convert`",
-    "run",
-    "host",
-    file=text("The input."),
-    status=text("`converted`, `replaced`, `unchanged` or `failed`."),
-    cause=text("Why it failed."),
-    copy_of=text("The run and host that hold the very same bytes."),
-)
 
 
 @dataclass(frozen=True)
