@@ -228,6 +228,11 @@ class Coverage:
     def within(self, starts: Array, ends: Array) -> Array:
         return np.asarray(self._until(ends) - self._until(starts))
 
+    def contains(self, starts: Array, ends: Array) -> Array:
+        return np.asarray(
+            np.append(-INT64_MAX, self.ends)[np.searchsorted(self.starts, starts, "right")] >= ends
+        )
+
     def _until(self, times: Array) -> Array:
         if not len(self.starts):
             return np.zeros(len(times), np.int64)

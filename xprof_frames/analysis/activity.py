@@ -11,7 +11,7 @@ from xprof_frames.ops import base, tpu
 from xprof_frames.ops import table as ops_table
 from xprof_frames.sweep import Coverage
 from xprof_frames.tables import event_data, grouping, layout
-from xprof_frames.tables.host import Host
+from xprof_frames.tables.host import Host, remembered
 
 _OP = ["device", "program_id", "name"]
 
@@ -81,7 +81,7 @@ class Device:
         rest = Coverage(self.starts[outer], self.ends[outer]).without(
             Coverage(self.starts[~computes], self.ends[~computes])
         )
-        leaves &= rest.within(self.starts, self.ends) < self.durations
+        leaves &= ~rest.contains(self.starts, self.ends)
         return rest | Coverage(self.starts[leaves], self.ends[leaves])
 
     def in_flight(self, activity: str, transfers: pl.DataFrame) -> Coverage:
@@ -165,6 +165,10 @@ def async_pairs(host: Host) -> pl.DataFrame:
 
 def transfers(host: Host) -> pl.DataFrame:
     """One row per collective or copy, from its start to its done, with the columns of its definition."""
+    return _all_transfers(host) if host.kept is None else _transfers(host)
+
+
+def _transfers(host: Host) -> pl.DataFrame:
     columns = [
         *_OP,
         "module",
@@ -189,6 +193,9 @@ def transfers(host: Host) -> pl.DataFrame:
     return pl.concat([each.select(wanted) for each in (paired, single, drawn)]).sort(
         "device", "start_ps", "name"
     )
+
+
+_all_transfers = remembered(_transfers)
 
 
 def _async_line(host: Host) -> pl.DataFrame:

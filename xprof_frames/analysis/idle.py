@@ -8,7 +8,7 @@ import polars as pl
 from xprof_frames import sweep
 from xprof_frames.analysis import activity
 from xprof_frames.arrays import exact_sum, in_threads, take
-from xprof_frames.metrics import xprof_totals
+from xprof_frames.metrics import totals, xprof_totals
 from xprof_frames.names import ON_SPARSE_CORE
 from xprof_frames.ops import table as ops_table
 from xprof_frames.tables import event_data, grouping, layout
@@ -50,13 +50,22 @@ IDLE_GAPS = Table(
 )
 
 
+def _known_devices(host: Host) -> pl.DataFrame:
+    return layout.planes(host)[layout.visible(host)[0]].select("device", "core_type").drop_nulls()
+
+
+def untraced(host: Host) -> pl.DataFrame:
+    """The devices that have no ops."""
+    return _known_devices(host).unique().join(totals.host_totals(host, "device"), on="device", how="anti")
+
+
 def _idle(host: Host) -> pl.DataFrame:
     def times(device: activity.Device) -> tuple[object, ...]:
         return device.name, device.core_type, int(device.ends.max() - device.starts.min()), device.busy.total
 
     schema = {"device": pl.String, "core_type": pl.String, "span": pl.Int64, "busy": pl.Int64}
     timed = pl.DataFrame(in_threads(times, activity.devices(host, "device")), schema, orient="row")
-    known = layout.planes(host)[layout.visible(host)[0]].select("device", "core_type").drop_nulls()
+    known = _known_devices(host)
     xprof = (
         xprof_totals.device_times(host, complete=False)
         .group_by("device")

@@ -1,13 +1,14 @@
 """The time of ops per step or per call, with its spread: what a diff compares."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import polars as pl
 
 from xprof_frames import names, sweep
 from xprof_frames.analysis import activity, steps
-from xprof_frames.arrays import Array, number_distinct
+from xprof_frames.arrays import Array, in_threads, number_distinct
 from xprof_frames.errors import UsageError, require
 from xprof_frames.names import ON_SPARSE_CORE
 from xprof_frames.ops import table as ops_table
@@ -19,8 +20,11 @@ _FACTS = ["module", "category", "scope", "framework_op", "shape", "source_file",
 
 
 def _steady_steps(host: Host) -> pl.DataFrame:
-    is_timed = (pl.col("ops") > 0) & pl.col("compute_ps").is_not_null()
-    return steps.host_steps(host).filter(steps.IS_STEADY, is_timed).select("device", "step")
+    return (
+        steps.host_windows(host)
+        .filter(steps.IS_STEADY, "is_timed", pl.col("ops") > 0)
+        .select("device", "step")
+    )
 
 
 def _chip(device: activity.Device) -> pl.Expr:
@@ -34,7 +38,7 @@ def _step_of_ops(device: activity.Device) -> Array:
     gap = (pl.col("period_ps") - pl.col("duration_ps")).median().clip(0).fill_null(0).cast(pl.Int64)
     reach = pl.coalesce(pl.col("start_ps") + pl.col("period_ps"), pl.col("end_ps") + 2 * gap)
     periods = (
-        steps.host_steps(device.host.whole).filter(_chip(device)).select("step", "start_ps", end_ps=reach)
+        steps.host_windows(device.host.whole).filter(_chip(device)).select("step", "start_ps", end_ps=reach)
     )
     numbers, starts, ends = (column.to_numpy() for column in periods)
     found = sweep.containers(device.starts[outside], device.starts[outside] + 1, starts, ends)
@@ -81,12 +85,8 @@ def measure(hosts: Sequence[Host], by: str, per: str, depth: int | None) -> pl.D
         known = known.select("core_type", name=label.fill_null("(none)"), program_id=0).with_columns(
             pl.col("name").alias(by)
         )
-    groups = (
-        known.with_row_index()
-        .select(pl.col("index").min().over("core_type", "program_id", "name"))
-        .to_series()
-        .to_numpy()
-    )
+    firsts = known.with_row_index().select(pl.col("index").min().over("core_type", "program_id", "name"))
+    examples, groups = np.unique(firsts.to_series().to_numpy(), return_inverse=True)
     of_host = np.split(
         groups, np.cumsum([ops_table.ops_of(host, side).definitions.height for host in hosts])[:-1]
     )
@@ -94,7 +94,9 @@ def measure(hosts: Sequence[Host], by: str, per: str, depth: int | None) -> pl.D
     mean = pl.col("total") / pl.col("samples")
     variance = ((pl.col("squares") - pl.col("total") * mean) / (pl.col("samples") - 1)).clip(0)
     sums = sums.sort("group")
-    return known[sums["group"]].hstack(sums.select("samples", "weight", mean=mean, variance=variance))
+    return known[examples][sums["group"]].hstack(
+        sums.select("samples", "weight", mean=mean, variance=variance)
+    )
 
 
 def _call_numbers(host: Host, side: str) -> Array:
@@ -127,19 +129,21 @@ def _per_step(hosts: Sequence[Host], side: str, groups: list[Array]) -> pl.DataF
     steady = [_steady_steps(host) for host in hosts]
     leading = pl.concat(steady).filter(~ON_SPARSE_CORE, pl.col("device").is_null() == (side == "host"))
     numbers, device_counts = np.unique(leading["step"].to_numpy(), return_counts=True)
+
+    def of_device(own_steps: pl.DataFrame, own_groups: Array, device: activity.Device) -> tuple[Array, ...]:
+        wanted = np.isin(numbers, own_steps.filter(_chip(device))["step"].to_numpy())
+        step = _step_of_ops(device)
+        position = np.searchsorted(numbers[:-1], step)
+        is_steady = wanted[position] & (numbers[position] == step)
+        return ((own_groups * len(numbers))[device.ops] + position)[is_steady], device.self_times[is_steady]
+
     parts = []
     for host, own_steps, own_groups in zip(hosts, steady, groups, strict=True):
-        for device in activity.devices(host, side):
-            wanted = np.isin(numbers, own_steps.filter(_chip(device))["step"].to_numpy())
-            step = _step_of_ops(device)
-            position = np.minimum(np.searchsorted(numbers, step), len(numbers) - 1)
-            rows = np.flatnonzero(wanted[position] & (numbers[position] == step))
-            parts.append((own_groups[device.ops[rows]], position[rows], device.self_times[rows]))
-    group, position, time = map(np.concatenate, zip(*parts, strict=True))
-    cells, first = number_distinct(group, position)
-    samples = pl.DataFrame(
-        {"group": group[first], "time": np.bincount(cells, time) / device_counts[position[first]]}
-    )
+        parts += in_threads(partial(of_device, own_steps, own_groups), activity.devices(host, side))
+    keys, time = map(np.concatenate, zip(*parts, strict=True))
+    cells, first = number_distinct(keys)
+    group, position = np.divmod(keys[first], len(numbers))
+    samples = pl.DataFrame({"group": group, "time": np.bincount(cells, time) / device_counts[position]})
     return (
         samples.group_by("group")
         .agg(total=pl.col("time").sum(), squares=(pl.col("time") ** 2).sum())

@@ -35,42 +35,37 @@ STEPS = Table(
     period_ps=integer("From its start to the start of the next step: includes the wait between them."),
     ops=integer("The number of ops that belong to it."),
 )
+_STEP = ["device", "step"]
 IS_STEADY = ~pl.col("is_warmup") & ~pl.col("is_cut_off")
 
 
-def _steps(host: Host) -> pl.DataFrame:
-    groups, side = grouping.grouping(host), activity.main_side(host)
-    in_transfer = activity.transfers(host)
+def _counted_windows(host: Host) -> pl.DataFrame:
+    """Each step with its number of `ops`, and `is_timed`: whether its device has ops with a place in time."""
+    groups = grouping.grouping(host)
 
     def of_device(device: activity.Device) -> pl.DataFrame:
-        windows = groups.windows.filter(pl.col("device").eq_missing(device.name))
         numbers, counts = np.unique(groups.steps[device.events], return_counts=True)
-        windows = windows.join(
-            pl.DataFrame({"step": numbers, "ops": counts}), on="step", how="left", maintain_order="left"
+        return pl.DataFrame({"step": numbers, "ops": counts}).with_columns(
+            device=pl.lit(device.name, pl.String)
         )
-        parts = activity.Layers(device, in_transfer).split(
-            windows["start_ps"].to_numpy(), windows["end_ps"].to_numpy()
-        )
-        return windows.with_columns(pl.col("ops").fill_null(0), **parts)
 
-    marked = set(groups.windows["device"].unique())
-    frames = in_threads(
-        of_device, [device for device in activity.devices(host, side) if device.name in marked]
+    devices = _stepped_devices(host)
+    is_timed = pl.col("device").is_in(
+        pl.Series([each.name for each in devices], dtype=pl.String).implode(), nulls_equal=True
     )
-    # A device may have steps and no timed ops: then the length of its steps is all that is known.
-    seen = {frame["device"][0] for frame in frames}
-    bare = groups.windows.filter(
-        pl.Series([name not in seen for name in groups.windows["device"]], dtype=pl.Boolean)
-    )
-    counted = bare.join(_aggregated_counts(host), on=["device", "step"], how="left")
-    unknown = dict.fromkeys(PARTS, pl.lit(None, pl.Int64))
-    frames.append(counted.with_columns(pl.col("ops").fill_null(0), **unknown))
-    duration = pl.col("end_ps") - pl.col("start_ps")
+    counts = [_aggregated_counts(host).filter(~is_timed), *in_threads(of_device, devices)]
     return (
-        pl.concat(frames, how="diagonal_relaxed")
-        .with_columns(duration_ps=duration)
+        groups.windows.join(pl.concat(counts, how="diagonal"), on=_STEP, how="left", nulls_equal=True)
+        .with_columns(
+            pl.col("ops").fill_null(0), is_timed=is_timed, duration_ps=pl.col("end_ps") - pl.col("start_ps")
+        )
         .sort("device", "start_ps", "step")
     )
+
+
+def _stepped_devices(host: Host) -> list[activity.Device]:
+    marked = set(grouping.grouping(host).windows["device"].unique())
+    return [each for each in activity.devices(host, activity.main_side(host)) if each.name in marked]
 
 
 def _aggregated_counts(host: Host) -> pl.DataFrame:
@@ -81,14 +76,14 @@ def _aggregated_counts(host: Host) -> pl.DataFrame:
 
 
 @remembered
-def _flagged_steps(host: Host) -> pl.DataFrame:
+def _flagged_windows(host: Host) -> pl.DataFrame:
     position, duration = pl.int_range(pl.len()), pl.col("duration_ps")
     is_cut_off = ((position == 0) | (position == pl.len() - 1)) & (
         pl.col("ops") < 0.95 * pl.col("ops").median()
     )
     is_slow = duration > 1.2 * duration.filter(~pl.col("is_cut_off")).median()
     return (
-        _steps(host)
+        _counted_windows(host)
         .with_columns(
             is_cut_off=is_cut_off.over("device"),
             period_ps=(pl.col("start_ps").shift(-1) - pl.col("start_ps")).over("device"),
@@ -101,21 +96,38 @@ def _flagged_steps(host: Host) -> pl.DataFrame:
     )
 
 
-def host_steps(host: Host) -> pl.DataFrame:
-    """After a filter, the steps that still have ops, flagged as they were before it."""
-    whole = _flagged_steps(host)
+def host_windows(host: Host) -> pl.DataFrame:
+    """The steps without their parts. After a filter, those that still have ops, flagged as before it."""
+    whole = _flagged_windows(host)
     if host.kept is None:
         return whole
-    flags = whole.select("device", "step", "is_warmup", "is_cut_off", "period_ps")
+    flags = whole.select(*_STEP, "is_warmup", "is_cut_off", "period_ps")
     return (
-        _steps(host)
+        _counted_windows(host)
         .filter(pl.col("ops") > 0)
-        .join(flags, on=["device", "step"], nulls_equal=True, maintain_order="left")
+        .join(flags, on=_STEP, nulls_equal=True, maintain_order="left")
     )
 
 
+def _steps(host: Host) -> pl.DataFrame:
+    found, in_transfer = host_windows(host), activity.transfers(host)
+
+    def of_device(device: activity.Device) -> pl.DataFrame:
+        own = found.filter(pl.col("device").eq_missing(device.name))
+        starts, ends = own["start_ps"].to_numpy(), own["end_ps"].to_numpy()
+        return own.with_columns(**activity.Layers(device, in_transfer).split(starts, ends))
+
+    frames = [found.filter(~pl.col("is_timed")), *in_threads(of_device, _stepped_devices(host))]
+    return pl.concat(frames, how="diagonal").sort("device", "start_ps", "step")
+
+
 def steps(hosts: Sequence[Host]) -> pl.DataFrame:
-    return per_host(hosts, STEPS, host_steps)
+    return per_host(hosts, STEPS, _steps)
+
+
+def windows(hosts: Sequence[Host]) -> pl.DataFrame:
+    """The same with null parts, which takes half the time."""
+    return per_host(hosts, STEPS, host_windows)
 
 
 def stepping(hosts: Sequence[Host]) -> list[Host]:
@@ -125,7 +137,7 @@ def stepping(hosts: Sequence[Host]) -> list[Host]:
 
 
 def _step_times(host: Host) -> dict[str, float | None]:
-    found = host_steps(host).filter(~ON_SPARSE_CORE)
+    found = host_windows(host).filter(~ON_SPARSE_CORE)
     part = (pl.col("ops") / pl.col("ops").median().over("device")).clip(0, 1)
     return found.select(
         device_steps=pl.when("is_cut_off").then(part).otherwise(1.0).sum(),

@@ -99,7 +99,7 @@ def _of_run(hosts: Sequence[Host], by: str, on: str | None) -> pl.DataFrame:
     if basis == "collectives":
         arrivals = matched.select(*_DEVICE, "meeting", at="start_ps")
     else:
-        found = steps.steps(steps.stepping(hosts)).filter(~pl.col("is_cut_off"), ~ON_SPARSE_CORE)
+        found = steps.windows(steps.stepping(hosts)).filter(~pl.col("is_cut_off"), ~ON_SPARSE_CORE)
         arrivals = found.select(*_DEVICE, meeting="step", at="end_ps")
     at, late = pl.col("at"), pl.col("late")
     arrivals = (

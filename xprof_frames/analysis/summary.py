@@ -51,7 +51,7 @@ def _trouble(hosts: Sequence[Host], unread: int) -> list[str]:
 
 def _completeness(hosts: Sequence[Host], unread: int) -> str:
     trouble = _trouble(hosts, unread)
-    silent = _main_cores(idle.idle(hosts)).filter(~pl.col("is_traced")).height
+    silent = sum(_main_cores(idle.untraced(host)).height for host in hosts)
     note = f"; {_count(silent, 'device')} not traced" * bool(silent)
     return (
         f"INCOMPLETE: {trouble[0]}" + f", and {len(trouble) - 1} more" * (len(trouble) > 1)
@@ -108,7 +108,7 @@ def _of_run(hosts: Sequence[Host], unread: int) -> Iterator[tuple[str, str]]:
         f"{_count(run['events'], 'event')}",
     )
     yield "Trace", _completeness(hosts, unread)
-    yield "Steps", _step_time(_main_cores(steps.steps(steps.stepping(hosts))))
+    yield "Steps", _step_time(_main_cores(steps.windows(steps.stepping(hosts))))
     times, ops = (
         _main_cores(overlap.overlap(hosts)),
         op_metrics(hosts).filter(pl.col("core_type") != "SPARSE_CORE"),

@@ -100,17 +100,28 @@ def thread_parents(host: Host) -> Array:
 
 def nearest_cause(host: Host, marked: Array) -> Array:
     """Per event, the nearest of the `marked` events among itself and what led to it, or -1."""
-    nested = thread_parents(host)
+    everyone = thread_parents(host)
+    causes, effects = (links(host)[name].to_numpy() for name in ("from_event_id", "to_event_id"))
+    # Most device events have neither a parent nor a link, and are left out of the search.
+    takes_part = everyone >= 0
+    for others in (everyone[takes_part], causes, effects, marked):
+        takes_part[others] = True
+    rows = np.flatnonzero(takes_part)
+    position = np.full(len(everyone) + 1, -1)
+    position[rows] = np.arange(len(rows))
+
+    nested = position[everyone[rows]]
     linked = nested.copy()
-    linked[links(host)["to_event_id"].to_numpy()] = links(host)["from_event_id"].to_numpy()
-    is_marked = np.zeros(len(nested), bool)
-    is_marked[marked] = True
+    linked[position[effects]] = position[causes]
+    is_marked = np.zeros(len(rows), bool)
+    is_marked[position[marked]] = True
     found = sweep.nearest_marked(linked, is_marked)
     # A link may lead nowhere, while the event's place on its thread does.
     for parents in (nested, linked):
         via = sweep.nearest_marked(parents, found >= 0)
         found = np.where(via < 0, -1, found[via])
-    return found
+    position[rows] = np.append(rows, -1)[found]
+    return position[:-1]
 
 
 @remembered
