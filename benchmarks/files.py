@@ -20,6 +20,9 @@ def profile(shape, scale=1):
         subprocess.run([sys.executable, "-m", __name__, shape, str(scale), path], check=True)
     for cache in set(path.parent.iterdir()) - {path}:  # XProf would reuse these
         cache.unlink()
+    with path.open("rb") as file:  # into the page cache, so that nobody is timed on the disk
+        while file.read(1 << 20):
+            pass
     return path
 
 

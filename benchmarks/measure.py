@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -62,10 +63,14 @@ def of_command(*command):
 
 
 def medians(contenders, repeats=REPEATS):
-    """They take turns, so that a slow spell of the machine falls on all. A failure stands for its usage."""
+    """They take turns, so that a slow spell of the machine falls on all. A failure stands for its usage.
+
+    The order is shuffled, since a process gets memory faster right after a large one has ended.
+    """
     runs, failures = {name: [] for name in contenders}, {}
-    for _ in range(repeats):
-        for name in [name for name in contenders if name not in failures]:
+    for turn in range(repeats):
+        working = [name for name in contenders if name not in failures]
+        for name in random.Random(turn).sample(working, len(working)):
             try:
                 runs[name].append(contenders[name]())
             except FailedError as error:

@@ -13,7 +13,7 @@ from benchmarks.measure import OURS, REPEATS, FailedError, header, medians, of_c
 BIN = Path(sys.executable).parent
 LOADED = f"{OURS}; p = xf.read(file)"
 OP_METRICS = "assert xf.read(file).op_metrics().height"
-QUICK = 3 * REPEATS  # what takes under a second is noisier, and cheap to repeat
+QUICK = 7 * REPEATS  # what takes under a second is noisier, and cheap to repeat
 
 
 def _on(code, shape="tpu", scale=1, setup=OURS):
