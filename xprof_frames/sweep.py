@@ -188,7 +188,10 @@ def lanes(starts: Array, ends: Array) -> Array:
 
     Lane 0 keeps what nests. The others hold the rest, side by side in as few lanes as will do.
     """
-    earlier = last_reaching(ends, np.arange(len(starts)) - 1, starts + 1)
+    # Only a row that is still open when the very next one starts can be open for a later one.
+    openers = np.flatnonzero(ends[:-1] > starts[1:])
+    latest = np.searchsorted(openers, np.arange(len(starts))) - 1
+    earlier = np.append(openers, -1)[last_reaching(ends[openers], latest, starts + 1)]
     crosses = (earlier >= 0) & (ends[earlier] < ends)
     result = np.zeros(len(starts), np.int64)
     if crosses.any():
