@@ -122,6 +122,11 @@ def _rank(column: Array) -> tuple[Array, int]:
     return ranks.to_numpy(), len(distinct)
 
 
+def may_wrap(values: Array) -> bool:
+    """Whether a sum of some of these values, none negative, could pass 64 bits."""
+    return int(values.max(initial=0)) * len(values) > INT64_MAX and bool(values.sum(dtype=float) > 2.0**62)
+
+
 def exact_sum(column: str | pl.Expr) -> pl.Expr:
     """A sum that stops at the largest Int64, where Polars' own would wrap."""
     values = pl.col(column) if isinstance(column, str) else column

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import INT64_MAX, Array, ranges
+from xprof_frames.arrays import INT64_MAX, Array, may_wrap, ranges
 
 
 def separate(groups: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
@@ -103,7 +103,7 @@ def self_times(parent_rows: Array, durations: Array) -> Array:
         return durations
     children = np.zeros(len(durations) + 1, np.int64)  # roots add to the spare last cell
     np.add.at(children, parent_rows, durations)
-    if int(durations.max()) * len(durations) > INT64_MAX:
+    if may_wrap(durations):
         rough = np.bincount(parent_rows % len(children), durations, len(children))
         children[rough >= 2.0**63] = INT64_MAX
     result = np.subtract(durations, children[:-1], out=children[:-1])

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import INT64_MAX, exact_sum, in_threads, number_distinct, saturate
+from xprof_frames.arrays import INT64_MAX, exact_sum, in_threads, may_wrap, number_distinct, saturate
 from xprof_frames.ops import base
 from xprof_frames.ops import table as ops_table
 from xprof_frames.tables.host import Host, labelled, remembered
@@ -50,8 +50,7 @@ def _sum_plain(batch: pl.DataFrame) -> pl.DataFrame:
 
 def _sum_batch(batch: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
     """In order of the keys."""
-    cannot_wrap = int(batch["duration_ps"].to_numpy().max()) * batch.height <= INT64_MAX
-    if cannot_wrap and batch.width == len(base.EXECUTIONS) + len(keys) - 1:
+    if batch.width == len(base.EXECUTIONS) + len(keys) - 1 and not may_wrap(batch["duration_ps"].to_numpy()):
         if keys == ["op"]:
             return _sum_plain(batch)
         ranks = (batch[key].rank("dense").fill_null(0).to_numpy() for key in keys[1:])
