@@ -3,7 +3,7 @@
 import gzip
 import io
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import polars as pl
 import pytest
@@ -13,6 +13,7 @@ import xprof_frames as xf
 from tests import spaces
 from tests.spaces import environment, event, ignore_warnings, plane, profile, rows, space, threads
 from tools.builder import hlo_proto
+from xprof_frames.io import sources
 from xprof_frames.io.locations import Location
 from xprof_frames.proto.xplane_pb2 import XSpace
 
@@ -233,12 +234,38 @@ def test_a_profile_with_no_events_warns():
         assert profile(plane("/host:CPU")).op_metrics().height == 0
 
 
-def test_results_survive_the_file(tmp_path):
-    path = put(tmp_path / "a.xplane.pb", SAMPLE)
+PADDING = b"\x7a\x80\x80\x80\x10" + bytes(1 << 25)  # an unknown field, so that the file is mapped
+
+
+@pytest.mark.parametrize("padding", [b"", PADDING], ids=["small", "large"])
+def test_results_survive_the_file(tmp_path, padding):
+    path = put(tmp_path / "a.xplane.pb", SAMPLE + padding)
     found = xf.read(path)
     path.write_bytes(b"\xff" * len(SAMPLE))
     path.unlink()
     spaces.assert_same(found, xf.read(SAMPLE), ignore=["run", "host"])
+
+
+def test_a_file_that_is_cut_during_a_read_stays_whole_for_it(tmp_path):
+    path = put(tmp_path / "a.xplane.pb", PADDING + SAMPLE)
+    with ThreadPoolExecutor(1) as pool, sources.find(path)[0].viewing() as content:
+        wait([pool.submit(os.truncate, path, 0)], timeout=0.5)
+        assert content[len(PADDING) :] == SAMPLE
+    assert path.stat().st_size == 0
+
+
+def test_a_failed_read_holds_no_writer_back(tmp_path):
+    path = put(tmp_path / "a.xplane.pb", SAMPLE + PADDING + SAMPLE[:-99])
+    with pytest.raises(xf.FileError) as caught:  # which keeps the traceback, and so the bytes
+        xf.read(path)
+    os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+    assert "cut off" in str(caught.value)
+
+
+def test_a_file_that_is_open_for_writing_reads(tmp_path):
+    path = put(tmp_path / "a.xplane.pb", PADDING + ONE)
+    with path.open("ab"):
+        assert rows(xf.read(path).events, "name") == [("a:A",), ("b:B",)]
 
 
 def test_threads_may_share_a_profile():

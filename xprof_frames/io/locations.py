@@ -121,7 +121,7 @@ class Location:
         return [replace(self, path=path) for path in sorted(paths)]
 
     def read(self) -> memoryview:
-        """A copy of the content. A mapping would crash the process if the file shrank."""
+        """A copy of the content."""
         with self.explaining():
             if self.filesystem:
                 with self.filesystem.open_input_file(self.path) as remote:

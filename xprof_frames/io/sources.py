@@ -1,5 +1,6 @@
 """From what a caller names to a list of inputs, each with its run and its host's name."""
 
+import contextlib
 import glob
 import os
 import re
@@ -12,6 +13,7 @@ from typing import IO, Any
 from google.protobuf.message import Message
 
 from xprof_frames.errors import FileError, UsageError
+from xprof_frames.io import mapping
 from xprof_frames.io.locations import Location, PathLike
 
 _One = PathLike | bytes | bytearray | memoryview | IO[bytes] | Message
@@ -38,6 +40,15 @@ class Input:
 
     def read(self) -> memoryview:
         return self.content.read() if isinstance(self.content, Location) else memoryview(self.content)
+
+    @contextlib.contextmanager
+    def viewing(self) -> Iterator[memoryview]:
+        """Like `read`, but perhaps without a copy, so nothing may use the bytes after the block."""
+        if isinstance(self.content, Location) and not self.content.filesystem:
+            with mapping.leased(self.content.path) as mapped:
+                yield mapped or self.read()
+        else:
+            yield self.read()
 
 
 def as_list(source: Any) -> list[Any]:

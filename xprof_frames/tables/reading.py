@@ -1,5 +1,6 @@
 """From inputs to hosts in their runs."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,7 +21,8 @@ ON_ERROR = ("raise", "skip", "salvage")
 def read_host(source: Input, limits: Limits, on_error: str = "raise", data: memoryview | None = None) -> Host:
     """One host, on its own time axis."""
     try:
-        space = load.load(source.read() if data is None else data, limits, salvage=on_error == "salvage")
+        with source.viewing() if data is None else contextlib.nullcontext(data) as content:
+            space = load.load(content, limits, salvage=on_error == "salvage")
     except FileError as error:
         raise FileError(source.label, error.cause) from None
     except BadDataError as error:
