@@ -13,7 +13,7 @@ from benchmarks.measure import OURS, REPEATS, FailedError, header, medians, of_c
 BIN = Path(sys.executable).parent
 LOADED = f"{OURS}; p = xf.read(file)"
 OP_METRICS = "assert xf.read(file).op_metrics().height"
-QUICK = 7 * REPEATS  # what takes under a second is noisier, and cheap to repeat
+QUICK = 5 * REPEATS  # what takes under a second is noisier, and cheap to repeat
 
 
 def _on(code, shape="tpu", scale=1, setup=OURS):
@@ -83,15 +83,19 @@ def peers():
 
 
 def command():
+    imports = "import numpy, polars, pyarrow.compute, google.protobuf.message"
     contenders = {
         "`xprof-frames ops FILE`, the whole process": lambda: of_command(
             BIN / "xprof-frames", "ops", profile("tpu")
         )[0],
         "a process that imports Polars, PyArrow, NumPy and protobuf": lambda: of_command(
-            sys.executable, "-c", "import numpy, polars, pyarrow.compute, google.protobuf.message"
+            sys.executable, "-c", imports
+        )[0],
+        "the same with the command's settings for the garbage collector": lambda: of_command(
+            sys.executable, "-c", f"import gc; gc.set_threshold(200_000); {imports}; gc.freeze()"
         )[0],
         "`read(file).op_metrics()`": _on(OP_METRICS),
-        "the same on a profile of 0.1 MB": _on(OP_METRICS, "small"),
+        "that on a profile of 0.1 MB": _on(OP_METRICS, "small"),
         "a query on two stat columns": _on(
             "xf.read(file).sql('select sum(device_duration_ps), max(flops) from events')"
         ),
@@ -124,8 +128,7 @@ def answers():
     }
     header("first call on a loaded profile", "seconds", "at ten times the size")
     for code, (shape, setup) in cases.items():
-        usual = medians({code: _on(code, shape, 1, setup)})[code]
-        large = medians({code: _on(code, shape, 10, setup)}, 1)[code]
+        usual, large = medians({size: _on(code, shape, size, setup) for size in (1, 10)}).values()
         row(f"`{code}`", f"{usual.seconds:.2f}", ratio(large, usual))
 
 
