@@ -83,22 +83,27 @@ def _totals(
     """`by` splits the rows further, by columns that belong to single executions."""
     ops, keys = ops_table.ops_of(host, side), [f"by_{name}" for name in by]
 
-    def total(batch: pl.DataFrame) -> pl.DataFrame:
-        split = batch.with_columns(
-            ops_table.column(host, side, batch, name).alias(key) for name, key in zip(by, keys, strict=True)
-        )
-        sums = _sum_batch(split if by else batch, ["op", *keys])
-        return conform(sums, SUMS).hstack(sums[["op", *keys]])
-
     if not ops.batches:
         return pl.DataFrame(
             schema={**TOTALS, "op": pl.UInt32, **{f"by_{name}": ops_table.OPS.schema[name] for name in by}}
         )
-    sums = pl.concat(list(map(total, ops.batches)) if by else in_threads(total, ops.batches), rechunk=True)
-    is_aligned = np.array_equal(sums["op"].to_numpy(), np.arange(ops.definitions.height))
     definitions = ops.definitions.select(
         name for name in base.DEFINITIONS if columns is None or name in columns
     )
+    # A row per op and step is nearly one per event, so ops that these columns do not tell apart share theirs.
+    twins = (
+        definitions.with_row_index("op").select(pl.col("op").min().over(definitions.columns)) if by else None
+    )
+
+    def total(batch: pl.DataFrame) -> pl.DataFrame:
+        if twins is not None:
+            split = (ops_table.column(host, side, batch, name).alias(f"by_{name}") for name in by)
+            batch = batch.with_columns(*split, op=twins["op"].gather(batch["op"]))
+        sums = _sum_batch(batch, ["op", *keys])
+        return conform(sums, SUMS).hstack(sums[["op", *keys]])
+
+    sums = pl.concat(list(map(total, ops.batches)) if by else in_threads(total, ops.batches), rechunk=True)
+    is_aligned = np.array_equal(sums["op"].to_numpy(), np.arange(ops.definitions.height))
     return (definitions if is_aligned else definitions[sums["op"]]).hstack(sums)
 
 
