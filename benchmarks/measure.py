@@ -16,20 +16,21 @@ OURS = "import polars as pl, xprof_frames as xf; xf.example().op_metrics()"
 # Without cached bytecode, every import would be timed with its compilation.
 _ENVIRONMENT = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
 _TIMED = """
-import json, time
+import json, os, time
 def status(field):
     return next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith(field))
 {setup}
 open("/proc/self/clear_refs", "w").write("5")  # forget the peak so far
-before, start = status("VmRSS"), time.perf_counter()
+before, user, start = status("VmRSS"), os.times().user, time.perf_counter()
 {code}
-print(json.dumps([time.perf_counter() - start, status("VmHWM") - before]))
+print(json.dumps([time.perf_counter() - start, status("VmHWM") - before, os.times().user - user]))
 """
 
 
 class Usage(NamedTuple):
     seconds: float
     peak_bytes: float
+    user_seconds: float  # on all cores, without the time that the kernel takes to supply memory
 
     def __str__(self):
         return f"{self.seconds:.3g} s, {self.peak_bytes / 1e6:,.0f} MB"
@@ -53,7 +54,7 @@ def of_command(*command):
         start = time.perf_counter()
         process = subprocess.Popen(command, stdout=output, stderr=errors, env=_ENVIRONMENT)
         _, status, resources = os.wait4(process.pid, 0)
-        usage = Usage(time.perf_counter() - start, resources.ru_maxrss * 1024)
+        usage = Usage(time.perf_counter() - start, resources.ru_maxrss * 1024, resources.ru_utime)
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
         errors.seek(0)
@@ -92,6 +93,6 @@ def header(*cells):
 
 
 def ratio(usage, base, field="seconds"):
-    if not isinstance(usage, Usage) or not isinstance(base, Usage):
+    if not isinstance(usage, Usage) or not isinstance(base, Usage) or not getattr(base, field):
         return "none"
     return f"{getattr(usage, field) / getattr(base, field):.3g}×"

@@ -106,16 +106,20 @@ def command():
 
 
 def scale():
-    header("profile", "file", "time, peak memory", "against the usual size: time", "memory")
+    header("profile", "file", "time, peak memory", "against the usual size: time", "user time", "memory")
     for shape, times in [*((shape, 10) for shape in SHAPES), ("tpu", 5), ("tpu", 18)]:
         usual, large = medians({size: _on(OP_METRICS, shape, size) for size in (1, times)}).values()
         row(
             f"{SHAPES[shape]} × {times}",
             _megabytes(profile(shape, times)),
             large,
-            ratio(large, usual),
-            ratio(large, usual, "peak_bytes"),
+            *(ratio(large, usual, field) for field in ("seconds", "user_seconds", "peak_bytes")),
         )
+    fill = functools.partial(of_code, "numpy.ones(int(size), 'u1')", "import numpy")
+    usual, large = medians(
+        {size: functools.partial(fill, size=size) for size in (3 * 10**8, 3 * 10**9)}
+    ).values()
+    print(f"\nFilling 300 MB of new memory takes {usual.seconds:.2f} s, and 3 GB {ratio(large, usual)} that.")
 
 
 def answers():
@@ -126,10 +130,10 @@ def answers():
         "p.kernels()": ("gpu", LOADED),
         "xf.diff(p, q)": ("tpu", f"{LOADED}; q = xf.read(file)"),
     }
-    header("first call on a loaded profile", "seconds", "at ten times the size")
+    header("first call on a loaded profile", "seconds", "at ten times the size: time", "user time")
     for code, (shape, setup) in cases.items():
         usual, large = medians({size: _on(code, shape, size, setup) for size in (1, 10)}).values()
-        row(f"`{code}`", f"{usual.seconds:.2f}", ratio(large, usual))
+        row(f"`{code}`", f"{usual.seconds:.2f}", ratio(large, usual), ratio(large, usual, "user_seconds"))
 
 
 def hlo():
