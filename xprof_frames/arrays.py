@@ -84,6 +84,11 @@ def binary_array(data: Array, bounds: Array) -> Any:
     return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
 
 
+def first_alike(frame: pl.DataFrame) -> Array:
+    """Per row, the first row that has the same values."""
+    return frame.with_row_index().select(pl.col("index").min().over(frame.columns)).to_series().to_numpy()
+
+
 def number_distinct(*columns: Array) -> tuple[Array, Array]:
     """Number the distinct rows of integer columns, in order: each row's number, each number's first row."""
     count = len(columns[0])

@@ -7,7 +7,7 @@ import polars as pl
 
 from xprof_frames import sweep
 from xprof_frames.analysis import activity
-from xprof_frames.arrays import exact_sum, nulls, number_distinct
+from xprof_frames.arrays import exact_sum, first_alike, nulls, number_distinct
 from xprof_frames.errors import UsageError, expect, listing, require
 from xprof_frames.metrics import op_metrics
 from xprof_frames.names import ON_SPARSE_CORE, is_pattern
@@ -100,15 +100,13 @@ def _scopes(host: Host, side: str, pattern: str) -> Iterator[_Found]:
     labels = known.select(*_PLACE, name=_outermost_matches(known["scope"], pattern))
     if not labels["name"].count():
         return
-    first_alike = (
-        labels.with_row_index().select(pl.col("index").min().over(labels.columns)).to_series().to_numpy()
-    )
+    label_of_op = first_alike(labels)
     for device in activity.devices(host, side):
         rows = np.flatnonzero(labels["name"].is_not_null().to_numpy()[device.ops])
         executions = device.module_executions(rows)
         if (executions < 0).all():
             executions = grouping.grouping(host).steps[device.events[rows]]
-        label, starts, ends = first_alike[device.ops[rows]], device.starts[rows], device.ends[rows]
+        label, starts, ends = label_of_op[device.ops[rows]], device.starts[rows], device.ends[rows]
         calls, _ = number_distinct(executions, label)
         first, last = sweep.islands(*sweep.separate(calls, starts, ends))
         pieces = pl.DataFrame(
@@ -155,8 +153,8 @@ def calls(
         single = labels[found["label"]].hstack(found)
         return SINGLE_CALLS.conform(single).sort("run", "host", "device", "start_ps", "kind", "name")
     keys, time = ["run", "kind", "name", "module", "program_id"], pl.col("time_ps")
-    first_alike = labels.with_row_index().select(pl.col("index").min().over(keys)).to_series()
-    summed = found.group_by(label=first_alike.gather(found["label"])).agg(
+    shared_label = pl.Series(first_alike(labels.select(keys)))
+    summed = found.group_by(label=shared_label.gather(found["label"])).agg(
         count=pl.len(),
         median_ps=time.median(),
         p90_ps=time.quantile(0.9, "linear"),

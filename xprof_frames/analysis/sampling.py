@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from xprof_frames import names, sweep
+from xprof_frames import names
 from xprof_frames.analysis import activity, steps
-from xprof_frames.arrays import Array, in_threads, number_distinct
+from xprof_frames.arrays import Array, first_alike, in_threads, number_distinct
 from xprof_frames.errors import UsageError, require
 from xprof_frames.names import ON_SPARSE_CORE
 from xprof_frames.ops import table as ops_table
@@ -40,9 +40,7 @@ def _step_of_ops(device: activity.Device) -> Array:
     periods = (
         steps.host_windows(device.host.whole).filter(_chip(device)).select("step", "start_ps", end_ps=reach)
     )
-    numbers, starts, ends = (column.to_numpy() for column in periods)
-    found = sweep.containers(device.starts[outside], device.starts[outside] + 1, starts, ends)
-    step[outside] = np.append(numbers, grouping.NO_STEP)[found]
+    step[outside] = grouping.steps_at(device.starts[outside], periods)
     return step
 
 
@@ -69,9 +67,11 @@ def choose_per(base: Sequence[Host], new: Sequence[Host], per: str | None) -> st
             if per:
                 raise UsageError(f"run {hosts[0].run!r} has no steady steps; compare with per='call'")
             return "call"
+    if per:
+        return per
     (old_unit, old_share), (new_unit, new_share) = map(_guessed_unit, (base, new))
     is_one_unit = old_unit == new_unit or not old_unit or not new_unit
-    return per or ("step" if is_one_unit and min(old_share, new_share) >= _LEAST_IN_STEPS else "call")
+    return "step" if is_one_unit and min(old_share, new_share) >= _LEAST_IN_STEPS else "call"
 
 
 def measure(hosts: Sequence[Host], by: str, per: str, depth: int | None) -> pl.DataFrame:
@@ -85,8 +85,8 @@ def measure(hosts: Sequence[Host], by: str, per: str, depth: int | None) -> pl.D
         known = known.select("core_type", name=label.fill_null("(none)"), program_id=0).with_columns(
             pl.col("name").alias(by)
         )
-    firsts = known.with_row_index().select(pl.col("index").min().over("core_type", "program_id", "name"))
-    examples, groups = np.unique(firsts.to_series().to_numpy(), return_inverse=True)
+    firsts = first_alike(known.select("core_type", "program_id", "name"))
+    examples, groups = np.unique(firsts, return_inverse=True)
     of_host = np.split(
         groups, np.cumsum([ops_table.ops_of(host, side).definitions.height for host in hosts])[:-1]
     )

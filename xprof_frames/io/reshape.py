@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import TIME_MAX, Array, bounds_of
+from xprof_frames.arrays import TIME_MAX, Array, bounds_of, first_alike
 from xprof_frames.errors import BadDataError
 from xprof_frames.io.space import Events, Space, Stat, Stats, join_stats
 
@@ -115,7 +115,7 @@ def concatenate(spaces: Sequence[Space]) -> Space:
 
 def merge_planes_by_name(space: Space) -> Space:
     """Make one plane of those that share a name, and one line of their lines that share an id."""
-    first = space.planes.with_row_index().select(pl.col("index").min().over("name")).to_series().to_numpy()
+    first = first_alike(space.planes.select("name"))
     kept, new_plane = np.unique(first, return_inverse=True)
     if len(kept) == space.planes.height:
         return space

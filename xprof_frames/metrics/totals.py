@@ -6,7 +6,15 @@ from itertools import groupby
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import INT64_MAX, exact_sum, in_threads, may_wrap, number_distinct, saturate
+from xprof_frames.arrays import (
+    INT64_MAX,
+    exact_sum,
+    first_alike,
+    in_threads,
+    may_wrap,
+    number_distinct,
+    saturate,
+)
 from xprof_frames.ops import base
 from xprof_frames.ops import table as ops_table
 from xprof_frames.tables.host import Host, labelled, remembered
@@ -91,14 +99,12 @@ def _totals(
         name for name in base.DEFINITIONS if columns is None or name in columns
     )
     # A row per op and step is nearly one per event, so ops that these columns do not tell apart share theirs.
-    twins = (
-        definitions.with_row_index("op").select(pl.col("op").min().over(definitions.columns)) if by else None
-    )
+    twins = pl.Series(first_alike(definitions)) if by else None
 
     def total(batch: pl.DataFrame) -> pl.DataFrame:
         if twins is not None:
             split = (ops_table.column(host, side, batch, name).alias(f"by_{name}") for name in by)
-            batch = batch.with_columns(*split, op=twins["op"].gather(batch["op"]))
+            batch = batch.with_columns(*split, op=twins.gather(batch["op"]))
         sums = _sum_batch(batch, ["op", *keys])
         return conform(sums, SUMS).hstack(sums[["op", *keys]])
 

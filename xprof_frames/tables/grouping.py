@@ -145,13 +145,14 @@ def annotations(host: Host) -> pl.DataFrame:
     return markers.sort("start_ps", "event_id").with_columns(step=_distinct_or_ordinal(pl.col("step")))
 
 
-def _steps_by_time(
-    host: Host, rows: Rows, windows: pl.DataFrame, start: str = "start_ps", end: str = "end_ps"
-) -> Array:
-    """The step of the window in which each event starts."""
-    starts = layout.own_times(host, rows)[0]
-    found = sweep.containers(starts, starts + 1, windows[start].to_numpy(), windows[end].to_numpy())
+def steps_at(times: Array, windows: pl.DataFrame) -> Array:
+    """The step of the window in which each time lies."""
+    found = sweep.containers(times, times + 1, windows["start_ps"].to_numpy(), windows["end_ps"].to_numpy())
     return np.append(windows["step"].to_numpy(), NO_STEP)[found]
+
+
+def _steps_by_time(host: Host, rows: Rows, windows: pl.DataFrame) -> Array:
+    return steps_at(layout.own_times(host, rows)[0], windows)
 
 
 def annotated_steps(host: Host) -> Array:
