@@ -5,6 +5,7 @@
 #include "../xprof_frames/formats/native/highway.h"
 #include "../xprof_frames/formats/native/nest.h"
 #include "../xprof_frames/formats/native/scan.h"
+#include "../xprof_frames/formats/native/tally.h"
 
 static const uint8_t *file_content;
 
@@ -17,6 +18,41 @@ static uint64_t digest(uint64_t hash, const void *bytes, size_t size) {
     return size ? mix(hash, hash_bytes((Bytes){bytes, (const uint8_t *)bytes + size})) : hash;
 }
 
+/* Every column is full, and two that come in pairs have the same owners. */
+static void check_slots(const Slot *slots, const Output *out) {
+    for (size_t slot = 0; slot < out->slot_count; slot++) {
+        const Column *column = out->columns + slot;
+        int64_t uses = slots[slot].uses, before = slots[slot].follows;
+        assert(column->next == column->end);
+        if (before >= 0 && slots[before].uses == uses)
+            assert(!memcmp(out->owners + column->end - uses, out->owners + out->columns[before].end - uses,
+                           4 * (size_t)uses));
+    }
+}
+
+/* Runs nest.h and tally.h on the events. A table that lacks its last row may be refused, but not overrun. */
+static void check_shortcuts(const Output *out, size_t symbol_count) {
+    size_t count = out->event_count;
+    int64_t *own = malloc(8 * count);
+    if (self_times(out->offsets, out->durations, count, own) == NESTED)
+        for (size_t row = 0; row < count; row++) assert(own[row] >= 0 && own[row] <= out->durations[row]);
+    free(own);
+    for (size_t size = symbol_count ? symbol_count - 1 : 0; size <= symbol_count; size++) {
+        uint32_t *first = calloc(size, 4), *examples = malloc(4 * count);
+        Tally *tallies = calloc(size, sizeof(Tally));
+        bool fits = first_uses(first, size, out->metadata, count);
+        assert(fits || size < symbol_count);
+        assert(fits == look_up(first, size, out->metadata, count, examples));
+        assert(fits == add_times(tallies, size, out->metadata, (uint64_t *)out->durations,
+                                 (uint64_t *)out->offsets, count));
+        for (size_t row = 0; fits && row < count; row++) {
+            assert(examples[row] <= row && out->metadata[examples[row]] == out->metadata[row]);
+            assert(tallies[out->metadata[row]].least_time <= (uint64_t)out->durations[row]);
+        }
+        free(first), free(examples), free(tallies);
+    }
+}
+
 /* Returns a digest of all that was read, or 0. */
 static uint64_t both_passes(Source *data, Section section, const Rows *found, size_t header_width) {
     uint64_t hash = 0;
@@ -24,32 +60,31 @@ static uint64_t both_passes(Source *data, Section section, const Rows *found, si
     size_t count = found->size / 4;
     Scan counted = {0}, filled = {0};
     if (scan(data, section, spans, count, NULL, &counted)) {
-        Output out = {.slot_count = counted.slots.rows.size / SYMBOL_WIDTH};
+        Output out = {.slot_count = counted.slots.size / SLOT_WIDTH};
         for (size_t row = 0; section == LINES && row < count; row++)
             out.event_count += (size_t)counted.headers.cells[row * header_width];
         out.column_count = out.slot_count;
         int64_t *columns = malloc(8 * out.slot_count);
         out.column_of_slot = columns;
-        out.next_in_column = malloc(8 * out.slot_count);
+        out.columns = malloc(sizeof(Column) * out.slot_count);
+        const Slot *slots = (const Slot *)counted.slots.cells;
         for (size_t slot = 0; slot < out.slot_count; slot++) {
+            int64_t first = (int64_t)out.stat_count;
             columns[slot] = (int64_t)slot;
-            out.next_in_column[slot] = (int64_t)out.stat_count;
-            out.stat_count += (size_t)((Symbol *)counted.slots.rows.cells)[slot].uses;
+            out.columns[slot] = (Column){first, first + slots[slot].uses, slots[slot].kinds};
+            out.stat_count += (size_t)slots[slot].uses;
         }
+        out.owner_count = out.stat_count, out.kind_count = out.stat_count / 2;
         void *arrays[] = {
             out.metadata = malloc(4 * out.event_count),  out.offsets = malloc(8 * out.event_count),
-            out.durations = malloc(8 * out.event_count), out.aggregated = malloc(out.event_count),
-            out.owners = malloc(4 * out.stat_count),     out.kinds = malloc(out.stat_count),
-            out.bits = malloc(8 * out.stat_count),       out.next_in_column, columns,
+            out.durations = malloc(8 * out.event_count), out.aggregated = calloc(out.event_count, 1),
+            out.owners = malloc(4 * out.owner_count),    out.kinds = malloc(out.kind_count),
+            out.bits = malloc(8 * out.stat_count),       out.columns, columns,
         };
         bool ok = scan(data, section, spans, count, &out, &filled);
         assert(ok); /* what can be counted can be filled */
-        assert(!out.slot_count || (size_t)out.next_in_column[out.slot_count - 1] == out.stat_count);
-        int64_t *own = malloc(8 * out.event_count);
-        if (self_times(out.offsets, out.durations, out.event_count, own) == NESTED)
-            for (size_t row = 0; row < out.event_count; row++)
-                assert(own[row] >= 0 && own[row] <= out.durations[row]);
-        free(own);
+        check_slots(slots, &out);
+        check_shortcuts(&out, filled.symbols.rows.size / SYMBOL_WIDTH);
         hash = digest(1, filled.headers.cells, 8 * filled.headers.size);
         hash = digest(digest(hash, out.offsets, 8 * out.event_count), out.bits, 8 * out.stat_count);
         for (size_t at = 0; at < filled.symbols.rows.size; at += SYMBOL_WIDTH) {

@@ -16,10 +16,9 @@ import xprof_frames as xf
 from tests import spaces
 from tests.spaces import event, every_profile, ignore_warnings
 from tools.builder import field
-from xprof_frames import arrays
 from xprof_frames.errors import BadDataError
 from xprof_frames.files.local import LargeFile
-from xprof_frames.formats import load, plain_reader, scanner, wire
+from xprof_frames.formats import load, plain_reader, scanner, shortcuts, wire
 from xprof_frames.intervals import sweep
 from xprof_frames.model import stat_columns, totals
 from xprof_frames.proto.xplane_pb2 import XSpace
@@ -115,11 +114,11 @@ def test_both_readers_give_identical_tables(path, monkeypatch):
 def test_self_times_are_those_of_the_sweep(seed):
     choose = np.random.default_rng(seed)
     starts, durations = choose.integers(-50, 50, 80), choose.integers(0, 1 + 3 * seed, 80)
-    assert scanner.self_times(starts, durations) is None
+    assert shortcuts.self_times(starts, durations) is None
     order = np.lexsort((-durations, starts))
     starts, durations = starts[order], durations[order]
     expected = sweep.self_times(sweep.parents(starts, starts + durations), durations)
-    assert scanner.self_times(starts, durations).tolist() == expected.tolist()
+    assert shortcuts.self_times(starts, durations).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize(
@@ -135,22 +134,49 @@ def test_self_times_are_those_of_the_sweep(seed):
     ids=["flat", "shorter first", "past 64 bits", "negative", "deepest", "too deep"],
 )
 def test_self_times_at_the_limits(starts, durations, expected):
-    found = scanner.self_times(np.array(starts), np.array(durations))
+    found = shortcuts.self_times(np.array(starts), np.array(durations))
     assert (found if found is None else found.tolist()) == expected
 
 
 @pytest.mark.parametrize("scaled", [{}, {"normalized_time_ps": [None, 3, 4, None] * 25}])
-def test_work_in_blocks_gives_what_polars_gives(monkeypatch, scaled):
-    monkeypatch.setattr(arrays, "_BLOCK", 7)
+def test_numbers_and_sums_are_those_of_numpy_and_polars(scaled):
     choose = np.random.default_rng(0)
     ops = choose.integers(3, 60, 100, np.uint32)
-    numbers, first = arrays.number_rows(ops, 70)
+    numbers, first = shortcuts.number_rows(ops, 70)
     _, expected_first, expected_numbers = np.unique(ops, return_index=True, return_inverse=True)
     assert (numbers.tolist(), first.tolist()) == (expected_numbers.tolist(), expected_first.tolist())
     times = {name: choose.integers(0, 2**55, 100) for name in ("duration_ps", "self_time_ps")}
     ran = pl.DataFrame({"op": ops, **times, **scaled})
+    ran = pl.concat([ran[:30], ran[30:]], rechunk=False)
     assert_frame_equal(totals._summed_by_op(ran, 70), totals._summed(ran, ["op"]))
-    assert totals._summed_by_op(ran.with_columns(pl.col("self_time_ps") * 128), 70) is None
+    for factor in (256, -1):
+        assert totals._summed_by_op(ran.with_columns(pl.col("self_time_ps") * factor), 70) is None
+
+
+def test_a_row_past_its_table_is_refused():
+    rows, times = np.array([0, 3]), np.array([1, 1])
+    with pytest.raises(IndexError):
+        shortcuts.number_rows(rows, 3)
+    with pytest.raises(IndexError):
+        shortcuts.tally_times([(rows, times, times)], 3)
+
+
+@pytest.mark.parametrize(
+    ("stats", "alike"),
+    [
+        ([{"a": 1, "b": 2, "c": 3}, {}, {"a": 1, "b": 2.0, "c": "x"}], "abc"),
+        ([{"a": 1, "b": 2}, {"a": 1}, {"b": 2}], "a"),
+        ([{"a": 1, "b": 2}, {"a": 1}], "a"),
+        ([{"a": 1, "b": 2}, {"c": 1, "b": 2}, {"a": 1}], "a"),
+    ],
+    ids=["together", "as many, but apart", "fewer", "after either of two"],
+)
+def test_only_stats_that_always_come_together_share_their_owners(stats, alike):
+    data = spaces.space(spaces.threads([event("e", 1, 2, **each) for each in stats]))
+    found = scanner.scan(memoryview(data), xf.Limits()).event_stats
+    for name, stat in found.items():
+        assert stat.owners.tolist() == [row for row, each in enumerate(stats) if name in each]
+        assert np.shares_memory(stat.owners, found["a"].owners) == (name in alike)
 
 
 def number(field_number, value, padding=0):

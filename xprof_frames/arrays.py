@@ -19,7 +19,6 @@ INT64_MAX = 2**63 - 1
 # Two times of this size still add up within 64 bits, with room for a host's shift.
 TIME_MAX = 2**60
 _LONG_RUN = 1 << 15  # rows. A frame in shorter pieces would be slow to query.
-_BLOCK = 1 << 16  # rows. Work in blocks reuses its scratch memory, which stays in the cache.
 _FEW_STRINGS, _FEW_BYTES = 1 << 15, 1 << 23
 
 _Item = TypeVar("_Item")
@@ -55,17 +54,6 @@ def ranges(starts: Array, counts: Array) -> Array:
     """`arange(start, start + count)` for each pair, end to end."""
     bounds = bounds_of(counts)
     return np.asarray(np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], counts))
-
-
-def blocks(count: int) -> list[slice]:
-    return [slice(first, min(first + _BLOCK, count)) for first in range(0, count, _BLOCK)]
-
-
-def look_up(table: Array, rows: Array, out: Array) -> Array:
-    """`out[:] = table[rows]`, for which NumPy would first widen all rows to 64 bits."""
-    for block in blocks(len(rows)):
-        np.take(table, rows[block], out=out[block], mode="clip")
-    return out
 
 
 def run_starts(*columns: Array) -> Array:
@@ -131,7 +119,7 @@ def binary_array(data: Array, bounds: Array) -> Any:
 
 
 def binary_series(data: Array, bounds: Array) -> pl.Series:
-    """The same as a Series. Arrow makes one without a copy, which pays for its import if it is large."""
+    """`binary_array` as a Series. Arrow spares the copy, which pays for its import only if there is much."""
     if len(bounds) > _FEW_STRINGS or len(data) > _FEW_BYTES:
         return pl.Series(binary_array(data, bounds))
     whole = data.tobytes()
@@ -170,16 +158,6 @@ def number_distinct(*columns: Array) -> tuple[Array, Array]:
     np.minimum.at(first, keys, np.arange(count, dtype=np.uint32))
     used = first < count
     return keys if used.all() else (np.cumsum(used) - 1)[keys], first[used].astype(np.int64)
-
-
-def number_rows(rows: Array, size: int) -> tuple[Array, Array]:
-    """`number_distinct` for many rows of a table of this size, as uint32 and with little scratch memory."""
-    first = np.full(size, len(rows), np.uint32)
-    for block in blocks(len(rows)):
-        np.minimum.at(first, rows[block], np.arange(block.start, block.stop, dtype=np.uint32))
-    used = first < len(rows)
-    numbers = np.cumsum(used, dtype=np.uint32) - used
-    return look_up(numbers, rows, np.empty(len(rows), np.uint32)), first[used].astype(np.int64)
 
 
 def _rank(column: Array) -> tuple[Array, int]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, binary_series, bounds_of, in_threads, look_up, nulls, take
+from xprof_frames.arrays import Array, binary_series, bounds_of, in_threads, nulls, take
 from xprof_frames.errors import BadDataError
 from xprof_frames.files.local import LargeFile
 from xprof_frames.formats import _native, reshape, wire
@@ -20,13 +20,13 @@ from xprof_frames.formats.decoding import (
     find_ids,
     stat_name,
 )
-from xprof_frames.formats.space import METADATA, Events, Kind, Space, Stat, Stats
+from xprof_frames.formats.space import METADATA, Events, Kind, Space, Stats
+from xprof_frames.formats.stat_arrays import SLOT, StatArrays
 from xprof_frames.limits import Limits
 
 # native/scan.h gives the meaning of these numbers, and of the columns of each table.
 _PLANES, _LINES, _EVENT_METADATA = range(3)
 _HEADER_WIDTH = {_PLANES: 4, _LINES: 9, _EVENT_METADATA: 7}
-_DECLINED, _FLAT, _NESTED = range(3)  # native/nest.h
 _METADATA_SYMBOL = 1
 _SYMBOL_WIDTH = 6
 _TASK_BYTES = 4 << 20
@@ -43,7 +43,7 @@ def scan(data: memoryview, limits: Limits) -> Space:
 
 
 def scan_file(file: LargeFile, limits: Limits) -> Space | None:
-    """The same without a copy of the lines, which are most of a file. None if it is not a plain XSpace."""
+    """Scan a file without copying its lines, which are most of it. None if it is not a plain XSpace."""
     pieces = file.descriptor, file.size, _PIECE_BYTES
     try:
         planes, lines = (_table(each, 4) for each in _native.find_lines(pieces))
@@ -91,13 +91,6 @@ def scan_together(files: Sequence[memoryview], limits: Limits) -> list[Space] | 
         for data, each in zip(files, outlines, strict=True)
     )
     return [replace(part, **texts) for part, texts in zip(parts, notes, strict=True)]
-
-
-def self_times(starts: Array, durations: Array) -> Array | None:
-    """The self times of intervals as a line usually holds them, in nesting order; else None."""
-    starts, durations = (np.ascontiguousarray(each, np.int64) for each in (starts, durations))
-    out = np.empty_like(durations)
-    return {_DECLINED: None, _FLAT: durations, _NESTED: out}[_native.self_times(starts, durations, out)]
 
 
 def _notes(data: memoryview, spans: Array, decoder: TextDecoder) -> dict[str, Any]:
@@ -239,27 +232,17 @@ class _Scanner:
 
         counted = in_threads(lambda task: _native.scan(data, section, task), tasks)
         headers = [_table(result[0], _HEADER_WIDTH[section]) for result in counted]
-        slots = [_table(result[2], _SYMBOL_WIDTH) for result in counted]
+        slots = [np.frombuffer(result[2], SLOT) for result in counted]
         owner_bounds = bounds_of(np.array([each[:, 0].sum() for each in headers]))
-        names, columns = self.columns_of(slots)
-
-        # Each task writes its share of each stat into one array, right after the task before it.
-        counts = np.zeros((len(names), len(tasks)), np.int64)
-        for task, (slot, column) in enumerate(zip(slots, columns, strict=True)):
-            np.add.at(counts[:, task], column, slot[:, 4])
-        bounds = bounds_of(counts.ravel())
-        values = Stat.allocate(int(bounds[-1]))
+        values = StatArrays(slots, self.names_of(np.concatenate(slots)))
         events = Events.allocate(int(owner_bounds[-1]) if section == _LINES else 0)
         parts = [events.at(slice(*pair)) for pair in pairwise(owner_bounds)]
 
         def fill(task: int) -> tuple[bytes, ...]:
-            cursors = bounds[task : -1 : len(tasks)].copy()
-            stats = (values.owners, values.kinds, values.bits)
-            first = int(owner_bounds[task])
-            result = _native.scan(
-                data, section, tasks[task], parts[task].arrays, stats, columns[task], cursors, first
-            )
-            if result[0] != counted[task][0] or np.any(cursors != bounds[task + 1 :: len(tasks)]):
+            columns = values.columns(task)
+            out = parts[task].arrays, values.arrays, values.column_of_slot[task], columns
+            result = _native.scan(data, section, tasks[task], *out, int(owner_bounds[task]))
+            if result[0] != counted[task][0] or np.any(columns["next"] != columns["end"]):
                 raise ValueError("the bytes changed while they were read")
             return result
 
@@ -267,36 +250,22 @@ class _Scanner:
         symbols = [_table(result[3], _SYMBOL_WIDTH) for result in filled]
         meanings, texts, blobs, missing = self.resolve(data, np.concatenate(symbols))
         meaning_of = np.split(meanings, bounds_of(np.array([len(each) for each in symbols]))[1:-1])
-        has_symbols = len(texts) + len(blobs) > 0
 
         def translate(task: int) -> None:
             metadata = parts[task].metadata
-            look_up(meaning_of[task].astype(np.uint32), metadata, out=metadata)
-            for column in np.flatnonzero(counts[:, task]) if has_symbols else ():
-                share = values.at(slice(*bounds[column * len(tasks) + task :][:2]))
-                if share.kinds.max() >= Kind.STR:
-                    rows = slice(None) if share.kinds.min() >= Kind.STR else share.kinds >= Kind.STR
-                    share.bits[rows] = meaning_of[task][share.bits[rows].view(np.int64)]
+            _native.look_up(meaning_of[task].astype(np.uint32), metadata, metadata)
+            values.translate_symbols(task, meaning_of[task])
 
         in_threads(translate, range(len(tasks)))
-        values = replace(values, texts=texts, blobs=blobs)
-        stats = {
-            name: values.at(slice(*pair))
-            for name, pair in zip(names, pairwise(bounds[:: len(tasks)]), strict=True)
-        }
         children = np.concatenate([_table(result[1], 2) for result in filled])
-        return _Section(np.concatenate(headers), children, stats, events, missing)
+        return _Section(np.concatenate(headers), children, values.stats(texts, blobs), events, missing)
 
-    def columns_of(self, slots: list[Array]) -> tuple[list[str], list[Array]]:
-        """The stat names in use, in order, and per task the name's number for each of its slots."""
-        every = np.concatenate(slots)
-        stored = take(self.stat_names, find_ids(self.stat_ids, (every[:, 1], every[:, 2])))
-        names = list(map(stat_name, stored.to_list(), every[:, 2].tolist()))
+    def names_of(self, slots: Array) -> list[str]:
+        stored = take(self.stat_names, find_ids(self.stat_ids, (slots["plane"], slots["id"])))
+        names = list(map(stat_name, stored.to_list(), slots["id"].tolist()))
         self.names_in_use.update(names)
         check_stat_names(self.names_in_use, self.limits)
-        numbers = {name: number for number, name in enumerate(sorted(set(names)))}
-        columns = np.array([numbers[name] for name in names], np.int64)
-        return list(numbers), np.split(columns, np.cumsum([len(slot) for slot in slots])[:-1])
+        return names
 
     def resolve(self, data: _Data, symbols: Array) -> tuple[Array, pl.Series, pl.Series, Array]:
         """Per symbol its row of the metadata, texts or blobs; those two; and the undefined metadata ids."""

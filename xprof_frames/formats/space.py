@@ -66,19 +66,16 @@ def is_text(kinds: Array) -> Array:
 class Stat:
     """Every value of one stat, ordered by owner. `bits` is a number, or a row of `texts` or `blobs`."""
 
-    owners: Array  # uint32
-    kinds: Array  # uint8
+    owners: Array  # uint32; stats that always come together may share theirs
+    kinds: Array  # uint8; one value broadcast, if all are the same
     bits: Array  # uint64
     texts: pl.Series = field(default_factory=lambda: NO_TEXTS)
     blobs: pl.Series = field(default_factory=lambda: NO_BLOBS)
 
-    @classmethod
-    def allocate(cls, count: int) -> "Stat":
-        return cls(np.empty(count, np.uint32), np.empty(count, np.uint8), np.empty(count, np.uint64))
-
     @cached_property
     def kinds_used(self) -> frozenset[Kind]:
-        if not len(self.kinds) or self.kinds.min() == self.kinds.max():
+        is_broadcast = self.kinds.strides == (0,)
+        if is_broadcast or not len(self.kinds) or self.kinds.min() == self.kinds.max():
             return frozenset(map(Kind, self.kinds[:1].tolist()))
         return frozenset(map(Kind, np.flatnonzero(np.bincount(self.kinds)).tolist()))
 
@@ -160,7 +157,10 @@ class Events:
 
     @classmethod
     def allocate(cls, count: int) -> "Events":
-        return cls(*(np.empty(count, dtype) for dtype in (np.uint32, np.int64, np.int64, np.bool_)))
+        # Zeros take no memory until they are written, and few events are aggregated.
+        return cls(
+            *(np.empty(count, dtype) for dtype in (np.uint32, np.int64, np.int64)), np.zeros(count, bool)
+        )
 
     @property
     def arrays(self) -> tuple[Array, Array, Array, Array]:

@@ -168,9 +168,9 @@ def self_times(shard: Shard, rows: Rows, starts: Array, durations: Array) -> Arr
         layout.only_line(shard.space, rows) is not None and not shard.space.events.aggregated[rows].any()
     )
     if is_plain and load.is_native():
-        from xprof_frames.formats import scanner
+        from xprof_frames.formats import shortcuts
 
-        if (found := scanner.self_times(starts, durations)) is not None:
+        if (found := shortcuts.self_times(starts, durations)) is not None:
             return found
     return nest(shard, rows, starts, durations)[1]
 

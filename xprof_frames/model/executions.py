@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, Rows, bounds_of, in_threads, number_distinct, number_rows, subset
+from xprof_frames.arrays import Array, Rows, bounds_of, in_threads, number_distinct, subset
+from xprof_frames.formats import load
 from xprof_frames.model import activity, costs, event_data, layout, stat_columns
 from xprof_frames.model.schema import conform
 from xprof_frames.model.shard import Shard
@@ -120,10 +121,12 @@ def numbered(
 
     def number(rows: Rows) -> tuple[Array, Array]:
         entries, others = shard.space.events.metadata[rows], marks(rows)
-        if others or len(entries) < shard.space.metadata.height:
+        if others or len(entries) < shard.space.metadata.height or not load.is_native():
             ops, first = number_distinct(entries, *others)
         else:
-            ops, first = number_rows(entries, shard.space.metadata.height)
+            from xprof_frames.formats import shortcuts
+
+            ops, first = shortcuts.number_rows(entries, shard.space.metadata.height)
         return ops.astype(np.uint32, copy=False), subset(rows, first)
 
     numbers, examples = zip(*in_threads(number, batches), strict=True)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import INT64_MAX, blocks, exact_sum, first_alike, saturate
+from xprof_frames.arrays import Array, chunks, exact_sum, first_alike, saturate
+from xprof_frames.formats import load
 from xprof_frames.model import cache, ops
 from xprof_frames.model.executions import DEFINITIONS, OPTIONAL, execution_column
 from xprof_frames.model.shard import Shard, per_filter
@@ -18,6 +19,8 @@ SUMS = pl.Schema(
     }
 )
 TOTALS = pl.Schema({**DEFINITIONS, **SUMS})
+_RARELY_RECORDED = ("dma_stall_ps", "vdd_energy_j")
+_NOT_TIMES = ("occurrences", "min_time_ps", *_RARELY_RECORDED)
 
 
 def sum_or_null(column: str, total: pl.Expr | None = None) -> pl.Expr:
@@ -38,7 +41,7 @@ def _sums() -> dict[str, pl.Expr]:
 
 
 def _summed(executions: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
-    """`SUMS` in order of the keys. A column that the trace lacks is derived from the sums, not summed."""
+    """The `SUMS` of each group, sorted by the keys. A column that the trace lacks is derived, not summed."""
     given = [name for name in OPTIONAL if name in executions.columns and name in SUMS]
     sums = {name: total for name, total in _sums().items() if name not in OPTIONAL or name in given}
     return (
@@ -48,7 +51,7 @@ def _summed(executions: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
         .agg(**{"occurrences": pl.len().cast(pl.Int64), "min_time_ps": pl.col("time_ps").min(), **sums})
         .with_columns(
             **{"normalized_time_ps": "time_ps"} if "normalized_time_ps" not in given else {},
-            **{name: OPTIONAL[name] for name in ("dma_stall_ps", "vdd_energy_j") if name not in given},
+            **{name: OPTIONAL[name] for name in _RARELY_RECORDED if name not in given},
         )
         .sort(keys)
         .collect(engine="streaming")
@@ -56,33 +59,33 @@ def _summed(executions: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
 
 
 def _summed_by_op(executions: pl.DataFrame, op_count: int) -> pl.DataFrame | None:
-    """The same per `op` with no hashing, for the usual executions: times only, whose sums cannot wrap."""
-    if not executions.height or SUMS.keys() & set(executions.columns) - {
-        "self_time_ps",
-        "normalized_time_ps",
-    }:
+    """What `_summed` gives per `op`, with no hashing. None unless there are only times, whose sums fit."""
+    has_more_than_times = any(name in executions.columns for name in _NOT_TIMES)
+    if has_more_than_times or not load.is_native():
         return None
-    times = {"time_ps": executions["duration_ps"], "self_time_ps": executions["self_time_ps"]}
+    from xprof_frames.formats import shortcuts
+
+    def tallies(frame: pl.DataFrame) -> Array | None:
+        names = ("op", "duration_ps", "self_time_ps")
+        pieces = ([piece[name].to_numpy() for name in names] for piece in chunks(frame))
+        return shortcuts.tally_times(pieces, op_count)
+
+    found = normalized = tallies(executions)
     if "normalized_time_ps" in executions.columns:
-        times |= executions.select(execution_column(executions, "normalized_time_ps")).to_dict()
-    counts, least = np.zeros(op_count, np.int64), np.full(op_count, INT64_MAX)
-    sums = {name: np.zeros(op_count, np.int64) for name in times}
-    for block in blocks(executions.height):
-        rows = executions["op"][block].to_numpy().astype(np.intp)
-        np.add.at(counts, rows, 1)
-        for name, column in times.items():
-            values = column[block].to_numpy()
-            # Seen as unsigned, a negative time is huge. A null makes the values floats.
-            if values.dtype != np.int64 or int(values.view(np.uint64).max()) * executions.height > INT64_MAX:
-                return None
-            np.add.at(sums[name], rows, values)
-            if name == "time_ps":
-                np.minimum.at(least, rows, values)
-    sums.setdefault("normalized_time_ps", sums["time_ps"])
-    ran = np.flatnonzero(counts).astype(np.uint32)
-    found = {name: each[ran] for name, each in {"occurrences": counts, "min_time_ps": least, **sums}.items()}
-    return pl.DataFrame({"op": ran, **found}).with_columns(
-        **{name: OPTIONAL[name] for name in ("dma_stall_ps", "vdd_energy_j")}
+        scaled = execution_column(executions, "normalized_time_ps")
+        normalized = tallies(executions.with_columns(duration_ps=scaled))
+    if found is None or normalized is None:
+        return None
+    ran = np.flatnonzero(found["count"]).astype(np.uint32)
+    sums = {
+        "occurrences": found["count"],
+        "min_time_ps": found["least_time"],
+        "time_ps": found["time"],
+        "self_time_ps": found["self_time"],
+        "normalized_time_ps": normalized["time"],
+    }
+    return pl.DataFrame({"op": ran, **{name: each[ran] for name, each in sums.items()}}).with_columns(
+        **{name: OPTIONAL[name] for name in _RARELY_RECORDED}
     )
 
 

@@ -10,6 +10,7 @@
 #include "highway.h"
 #include "nest.h"
 #include "scan.h"
+#include "tally.h"
 
 static Bytes bytes_of(const Py_buffer *buffer) {
     return (Bytes){buffer->buf, (const uint8_t *)buffer->buf + buffer->len};
@@ -103,21 +104,23 @@ static PyObject *py_find_lines(PyObject *module, PyObject *args) {
 static size_t least(Py_ssize_t a, Py_ssize_t b) { return (size_t)(a < b ? a : b); }
 
 static PyObject *py_scan(PyObject *module, PyObject *args) {
-    enum { SPANS, METADATA, OFFSETS, DURATIONS, AGGREGATED, OWNERS, KINDS, BITS, SLOTS, NEXT, ALL };
+    enum { SPANS, METADATA, OFFSETS, DURATIONS, AGGREGATED, OWNERS, KINDS, BITS, SLOTS, COLUMNS, ALL };
     Py_buffer in[ALL] = {0};
     Data data = {0};
     int section;
     unsigned int first_owner = 0;
     if (!PyArg_ParseTuple(args, "O&iy*|(w*w*w*w*)(w*w*w*)y*w*I", data_of, &data, &section, &in[SPANS],
                           &in[METADATA], &in[OFFSETS], &in[DURATIONS], &in[AGGREGATED], &in[OWNERS],
-                          &in[KINDS], &in[BITS], &in[SLOTS], &in[NEXT], &first_owner))
+                          &in[KINDS], &in[BITS], &in[SLOTS], &in[COLUMNS], &first_owner))
         return NULL;
     Output output = {
         .event_count = least((Py_ssize_t)least(in[METADATA].len / 4, in[AGGREGATED].len),
                              (Py_ssize_t)least(in[OFFSETS].len, in[DURATIONS].len) / 8),
-        .stat_count = least((Py_ssize_t)least(in[OWNERS].len / 4, in[KINDS].len), in[BITS].len / 8),
+        .stat_count = (size_t)in[BITS].len / 8,
+        .owner_count = (size_t)in[OWNERS].len / 4,
+        .kind_count = (size_t)in[KINDS].len,
         .slot_count = (size_t)in[SLOTS].len / 8,
-        .column_count = (size_t)in[NEXT].len / 8,
+        .column_count = (size_t)in[COLUMNS].len / sizeof(Column),
         .metadata = in[METADATA].buf,
         .offsets = in[OFFSETS].buf,
         .durations = in[DURATIONS].buf,
@@ -126,15 +129,16 @@ static PyObject *py_scan(PyObject *module, PyObject *args) {
         .kinds = in[KINDS].buf,
         .bits = in[BITS].buf,
         .column_of_slot = in[SLOTS].buf,
-        .next_in_column = in[NEXT].buf,
+        .columns = in[COLUMNS].buf,
         .first_owner = first_owner,
     };
     Scan found = {0};
     PyThreadState *thread = PyEval_SaveThread();
     bool ok = scan(&data.source, (Section)section, in[SPANS].buf,
-                   (size_t)in[SPANS].len / sizeof(Span), in[NEXT].obj ? &output : NULL, &found);
+                   (size_t)in[SPANS].len / sizeof(Span), in[COLUMNS].obj ? &output : NULL, &found);
     PyEval_RestoreThread(thread);
-    const Rows *tables[] = {&found.headers, &found.children, &found.slots.rows, &found.symbols.rows};
+    const Rows *tables[] = {&found.headers, &found.children, &found.slots, &found.symbols.rows};
+    found.slots.out_of_memory |= found.stat_ids.rows.out_of_memory;
     PyObject *result = tables_or_error(ok, tables, 4);
     free_scan(&found);
     release(&data);
@@ -178,6 +182,47 @@ static PyObject *py_self_times(PyObject *module, PyObject *args) {
     return PyLong_FromLong(found);
 }
 
+/* Releases the arguments of a function of tally.h, and gives None or its error. */
+static PyObject *none_or_error(bool ok, Py_buffer *arguments, int count) {
+    for (int i = 0; i < count; i++) PyBuffer_Release(&arguments[i]);
+    if (ok) Py_RETURN_NONE;
+    PyErr_SetString(PyExc_IndexError, "a row is past the end of its table");
+    return NULL;
+}
+
+static PyObject *py_look_up(PyObject *module, PyObject *args) {
+    enum { TABLE, ROWS, OUT, ALL };
+    Py_buffer in[ALL];
+    if (!PyArg_ParseTuple(args, "y*y*w*", &in[TABLE], &in[ROWS], &in[OUT])) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool ok = look_up(in[TABLE].buf, (size_t)in[TABLE].len / 4, in[ROWS].buf,
+                      least(in[ROWS].len, in[OUT].len) / 4, in[OUT].buf);
+    PyEval_RestoreThread(thread);
+    return none_or_error(ok, in, ALL);
+}
+
+static PyObject *py_first_uses(PyObject *module, PyObject *args) {
+    enum { FIRST, ROWS, ALL };
+    Py_buffer in[ALL];
+    if (!PyArg_ParseTuple(args, "w*y*", &in[FIRST], &in[ROWS])) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool ok = first_uses(in[FIRST].buf, (size_t)in[FIRST].len / 4, in[ROWS].buf, (size_t)in[ROWS].len / 4);
+    PyEval_RestoreThread(thread);
+    return none_or_error(ok, in, ALL);
+}
+
+static PyObject *py_add_times(PyObject *module, PyObject *args) {
+    enum { TALLIES, ROWS, TIMES, SELF_TIMES, ALL };
+    Py_buffer in[ALL];
+    if (!PyArg_ParseTuple(args, "w*y*y*y*", &in[TALLIES], &in[ROWS], &in[TIMES], &in[SELF_TIMES])) return NULL;
+    size_t count = least(in[ROWS].len / 4, (Py_ssize_t)least(in[TIMES].len, in[SELF_TIMES].len) / 8);
+    PyThreadState *thread = PyEval_SaveThread();
+    bool ok = add_times(in[TALLIES].buf, (size_t)in[TALLIES].len / sizeof(Tally), in[ROWS].buf, in[TIMES].buf,
+                        in[SELF_TIMES].buf, count);
+    PyEval_RestoreThread(thread);
+    return none_or_error(ok, in, ALL);
+}
+
 static PyMethodDef methods[] = {
     {"outline", py_outline, METH_VARARGS, "Find the planes, lines and metadata entries."},
     {"find_lines", py_find_lines, METH_VARARGS, "Find the planes and lines, in a file too."},
@@ -185,6 +230,9 @@ static PyMethodDef methods[] = {
     {"gather", py_gather, METH_VARARGS, "Copy (start, length) spans, end to end, into a buffer."},
     {"highway_hash", py_highway_hash, METH_VARARGS, "The hash of a Riegeli header or chunk."},
     {"self_times", py_self_times, METH_VARARGS, "The self times of intervals in nesting order."},
+    {"look_up", py_look_up, METH_VARARGS, "Write the values of a table at some rows."},
+    {"first_uses", py_first_uses, METH_VARARGS, "Write where each row of a table is first referred to."},
+    {"add_times", py_add_times, METH_VARARGS, "Add times to the tallies of their rows."},
     {NULL, NULL, 0, NULL},
 };
 

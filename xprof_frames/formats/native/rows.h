@@ -33,7 +33,7 @@ static inline bool append(Rows *rows, const int64_t *row, size_t width) {
 #define APPEND(rows, ...) \
     append(rows, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t))
 
-/* An id is (kind, plane, id). A string is (kind, start, length), and is compared with its `copy`. */
+/* An id is (kind, plane, id). A string is (kind, start, length), and `copy` is its place in `copies`. */
 typedef struct {
     int64_t kind, first, second, hash, uses, copy;
 } Symbol;
@@ -42,8 +42,9 @@ enum { SYMBOL_WIDTH = sizeof(Symbol) / sizeof(int64_t) };
 /* Symbols are numbered in order of first sight, so two passes over the same bytes agree. */
 typedef struct {
     Rows rows;
-    Rows copies;       /* of the strings, since the piece of a file that held one may be gone */
-    uint32_t *buckets; /* a symbol's number plus one, or 0 */
+    const uint8_t *data; /* what the strings lie in, if all of it is in memory */
+    Rows copies;         /* or else the strings, since the piece of a file that held one may be gone */
+    uint32_t *buckets;   /* a symbol's number plus one, or 0 */
     size_t mask;
     struct {
         uint32_t plane, number; /* the plane plus one, or 0 */
@@ -87,6 +88,10 @@ static inline int64_t add_symbol(Symbols *symbols, Symbol symbol) {
     return (int64_t)count - 1;
 }
 
+HOT const void *text_of(const Symbols *symbols, const Symbol *symbol) {
+    return symbols->data ? symbols->data + symbol->first : (void *)(symbols->copies.cells + symbol->copy);
+}
+
 /* The symbol's number, or -1 when memory ran out. `text` is NULL for an id. */
 HOT int64_t intern(Symbols *symbols, Symbol symbol, const uint8_t *text) {
     for (size_t bucket = (size_t)symbol.hash; symbols->buckets; bucket++) {
@@ -95,13 +100,13 @@ HOT int64_t intern(Symbols *symbols, Symbol symbol, const uint8_t *text) {
         Symbol *known = (Symbol *)symbols->rows.cells + entry - 1;
         if (known->hash == symbol.hash && known->kind == symbol.kind &&
             known->second == symbol.second &&
-            (text ? !memcmp(symbols->copies.cells + known->copy, text, (size_t)symbol.second)
+            (text ? !memcmp(text_of(symbols, known), text, (size_t)symbol.second)
                   : known->first == symbol.first)) {
             known->uses++;
             return entry - 1;
         }
     }
-    if (text) {
+    if (text && !symbols->data) {
         size_t width = ((size_t)symbol.second + 7) / 8;
         if ((symbols->rows.out_of_memory = !reserve(&symbols->copies, width))) return -1;
         symbol.copy = (int64_t)symbols->copies.size;
@@ -111,7 +116,7 @@ HOT int64_t intern(Symbols *symbols, Symbol symbol, const uint8_t *text) {
     return add_symbol(symbols, symbol);
 }
 
-static int64_t intern_any_id(Symbols *symbols, int64_t kind, int64_t plane, uint64_t id) {
+APART int64_t intern_any_id(Symbols *symbols, int64_t kind, int64_t plane, uint64_t id) {
     int64_t hash = (int64_t)mix(mix(1, (uint64_t)plane), id);
     int64_t number = intern(symbols, (Symbol){kind, plane, (int64_t)id, hash, 0, 0}, NULL);
     if (number < 0) return number;
@@ -124,22 +129,26 @@ static int64_t intern_any_id(Symbols *symbols, int64_t kind, int64_t plane, uint
     return number;
 }
 
-/* `uses` is only exact where it is `counting`. */
-HOT int64_t intern_id(Symbols *symbols, int64_t kind, int64_t plane, uint64_t id, bool counting) {
+HOT int64_t intern_id(Symbols *symbols, int64_t kind, int64_t plane, uint64_t id) {
     size_t at = 2 * id + (kind > 1);
-    if (!symbols->small_ids || id >= SMALL_IDS || !symbols->small_ids[at].plane ||
-        symbols->small_ids[at].plane - 1 != plane)
-        return intern_any_id(symbols, kind, plane, id);
-    if (counting) ((Symbol *)symbols->rows.cells)[symbols->small_ids[at].number].uses++;
-    return symbols->small_ids[at].number;
+    if (symbols->small_ids && id < SMALL_IDS && symbols->small_ids[at].plane == plane + 1)
+        return symbols->small_ids[at].number;
+    return intern_any_id(symbols, kind, plane, id);
 }
 
 /* A very long string, such as a program, is neither copied nor compared: each is a symbol of its own. */
-static inline int64_t intern_bytes(Symbols *symbols, int64_t kind, int64_t start, Bytes text) {
+APART int64_t intern_bytes(Symbols *symbols, int64_t kind, int64_t start, Bytes text) {
     Symbol symbol = {kind, start, text.end - text.at, (int64_t)mix(1, (uint64_t)start), 0, 0};
     if (symbol.second > LONGEST_SHARED_STRING) return add_symbol(symbols, symbol);
     symbol.hash = (int64_t)hash_bytes(text);
     return intern(symbols, symbol, text.at);
+}
+
+static inline void free_symbols(Symbols *symbols) {
+    free(symbols->rows.cells);
+    free(symbols->copies.cells);
+    free(symbols->buckets);
+    free(symbols->small_ids);
 }
 
 #endif

@@ -93,86 +93,186 @@ bool gather(Source *source, const int64_t *pairs, size_t count, uint8_t *out, in
     return true;
 }
 
+enum { ONE_BYTE_IDS = 128 };
+enum { FIRST_SYMBOL_KIND = 5, REFERENCE_KIND = 7 };
+
+/* In the functions below, `out` is NULL while counting. Every write is checked against its array,
+ * so bytes that change between the passes give an error and no overrun. */
 typedef struct {
     Source *source;
-    const uint8_t *limit; /* the end of what the source holds */
     int64_t plane;
     size_t records; /* events, entries or planes so far: the owner of the next stat */
     Scan *result;
+    void *targets[ONE_BYTE_IDS]; /* a short cut to what `find_target` gave on this plane */
 } Pass;
 
-/* `out` is NULL while counting. Every write is checked against its array, so bytes that change
- * between the passes give an error and no overrun. */
-HOT bool scan_stat(Pass *pass, const Output *out, Bytes body) {
-    uint64_t id = 0, kind = 0, bits = 0;
-    Bytes text = body;
-    /* Writers put fields in order, which the take_ functions expect. The loops read all the rest. */
-    if (take_byte(&body, TAG(1, VARINT), &id) && body.at < body.end) {
-        uint8_t tag = *body.at;
-        if ((tag == TAG(3, VARINT) || tag == TAG(4, VARINT) || tag == TAG(7, VARINT)) &&
-            take_varint(&body, pass->limit, tag, &bits))
-            kind = tag >> 3;
-    }
+typedef struct {
+    uint64_t id, kind, bits;
+    Bytes text;
+} Stat;
+
+static bool read_any_stat(Bytes body, Stat *stat) {
+    *stat = (Stat){0};
     EACH_FIELD(field, body) {
-        if (field.tag == TAG(1, VARINT)) {
-            id = field.value;
-        } else if (field.tag == TAG(3, VARINT) || field.tag == TAG(4, VARINT) ||
-                   field.tag == TAG(7, VARINT) || field.tag == TAG(2, FIXED64)) {
-            kind = field.tag >> 3, bits = field.value;
-        } else if (field.tag == TAG(5, BYTES) || field.tag == TAG(6, BYTES) ||
-                   field.tag == TAG(8, BYTES)) {
-            kind = field.tag >> 3, text = field.body;
+        switch (field.tag) {
+            case TAG(1, VARINT): stat->id = field.value; break;
+            case TAG(2, FIXED64):
+            case TAG(3, VARINT):
+            case TAG(4, VARINT):
+            case TAG(7, VARINT): stat->kind = field.tag >> 3, stat->bits = field.value; break;
+            case TAG(5, BYTES):
+            case TAG(6, BYTES):
+            case TAG(8, BYTES): stat->kind = field.tag >> 3, stat->text = field.body; break;
         }
     }
-    int64_t slot = intern_id(&pass->result->slots, 0, pass->plane, id, !out);
-    if (!out) return slot >= 0;
-    if (kind >= 5) {
-        Symbols *symbols = &pass->result->symbols;
-        int64_t symbol = kind == 7 ? intern_id(symbols, 7, pass->plane, bits, false)
-                                   : intern_bytes(symbols, (int64_t)kind,
-                                                  position_of(pass->source, text.at), text);
-        if (symbol < 0) return false;
-        bits = (uint64_t)symbol;
-    }
-    if ((size_t)slot >= out->slot_count) return false;
-    size_t column = (size_t)out->column_of_slot[slot];
-    if (column >= out->column_count) return false;
-    size_t row = (size_t)out->next_in_column[column]++;
-    if (row >= out->stat_count) return false;
-    out->owners[row] = out->first_owner + (uint32_t)pass->records;
-    out->kinds[row] = (uint8_t)kind;
-    out->bits[row] = bits;
     return true;
 }
 
-HOT bool scan_event(Pass *pass, const Output *out, Bytes body) {
-    uint64_t id = 0, offset = 0, duration = 0;
-    bool aggregated = false;
-    take_varint(&body, pass->limit, TAG(1, VARINT), &id);
-    take_varint(&body, pass->limit, TAG(2, VARINT), &offset);
-    take_varint(&body, pass->limit, TAG(3, VARINT), &duration);
-    for (Bytes stat; take_short_bytes(&body, TAG(4, BYTES), &stat);)
-        if (!scan_stat(pass, out, stat)) return false;
-    EACH_FIELD(field, body) {
-        if (field.tag == TAG(4, BYTES)) {
-            if (!scan_stat(pass, out, field.body)) return false;
-        } else if (field.tag == TAG(1, VARINT)) {
-            id = field.value;
-        } else if (field.tag == TAG(3, VARINT)) {
-            duration = field.value;
-        } else if (field.tag == TAG(2, VARINT) || field.tag == TAG(5, VARINT)) {
-            offset = field.value, aggregated = field.tag == TAG(5, VARINT);
-        }
+/* Reads the next field of an event if it is a stat as writers usually put it: an id of one byte, then
+ * one short value. Needs SLACK. */
+HOT bool take_usual_stat(Bytes *rest, Stat *stat) {
+    const uint8_t *at = rest->at, *value = at + 4;
+    uint32_t head = at[0] | at[1] << 8 | at[2] << 16 | (uint32_t)at[3] << 24;
+    if ((head & 0x80ff80ff) != (TAG(4, BYTES) | TAG(1, VARINT) << 16)) return false;
+    if (at[1] < 4 || at[1] > rest->end - at - 2) return false;
+    const uint8_t *end = at + 2 + at[1], tag = *value;
+    if (tag == TAG(3, VARINT) || tag == TAG(4, VARINT) || tag == TAG(7, VARINT)) {
+        if (take_varint(value, tag, &stat->bits) != end) return false;
+    } else if (tag == TAG(5, BYTES) && value[1] == end - value - 2) {
+        stat->text = (Bytes){value + 2, end};
+    } else if (tag != TAG(2, FIXED64) || end - value != 9) {
+        return false;
+    } else {
+        read_fixed(&(Bytes){value + 1, end}, 8, &stat->bits);
     }
+    stat->id = at[3], stat->kind = tag >> 3;
+    rest->at = end;
+    return true;
+}
+
+/* The Slot of a stat id while counting, and else its Column. NULL on failure. */
+APART void *find_target(Pass *pass, const Output *out, uint64_t id, int64_t previous) {
+    Rows *slots = &pass->result->slots;
+    int64_t number = intern_id(&pass->result->stat_ids, 0, pass->plane, id);
+    if (number < 0) return NULL;
+    void *target;
+    if (out) {
+        if ((size_t)number >= out->slot_count) return NULL;
+        size_t column = (size_t)out->column_of_slot[number];
+        if (column >= out->column_count || (size_t)out->columns[column].end > out->stat_count) return NULL;
+        target = out->columns + column;
+    } else {
+        if ((size_t)number == slots->size / SLOT_WIDTH) {
+            memset(pass->targets, 0, sizeof pass->targets); /* the slots may move */
+            if (!APPEND(slots, number, pass->plane, (int64_t)id, 0, 0, previous)) return NULL;
+        }
+        target = (Slot *)slots->cells + number;
+    }
+    if (id < ONE_BYTE_IDS) pass->targets[id] = target;
+    return target;
+}
+
+/* `previous` is the slot of the owner's last stat, or -1. */
+HOT bool add_stat(Pass *pass, const Output *out, Stat stat, int64_t *previous) {
+    void *target = stat.id < ONE_BYTE_IDS ? pass->targets[stat.id] : NULL;
+    if (!target && !(target = find_target(pass, out, stat.id, *previous))) return false;
+    if (!out) {
+        Slot *slot = target;
+        slot->uses++;
+        slot->kinds |= 1 << stat.kind;
+        if (slot->follows != *previous) slot->follows = -1;
+        *previous = slot->number;
+        return true;
+    }
+    if (stat.kind >= FIRST_SYMBOL_KIND) {
+        Symbols *symbols = &pass->result->symbols;
+        int64_t symbol = stat.kind == REFERENCE_KIND
+                             ? intern_id(symbols, REFERENCE_KIND, pass->plane, stat.bits)
+                             : intern_bytes(symbols, (int64_t)stat.kind,
+                                            position_of(pass->source, stat.text.at), stat.text);
+        if (symbol < 0) return false;
+        stat.bits = (uint64_t)symbol;
+    }
+    Column *column = target;
+    size_t row = (size_t)column->next++;
+    if (row >= (size_t)column->end || !(column->kinds >> stat.kind & 1)) return false;
+    out->bits[row] = stat.bits;
+    if (row < out->owner_count) out->owners[row] = out->first_owner + (uint32_t)pass->records;
+    if (row < out->kind_count) out->kinds[row] = (uint8_t)stat.kind;
+    return true;
+}
+
+APART bool scan_any_stat(Pass *pass, const Output *out, Bytes body, int64_t *previous) {
+    Stat stat;
+    return read_any_stat(body, &stat) && add_stat(pass, out, stat, previous);
+}
+
+typedef struct {
+    uint64_t id, offset, duration;
+    bool aggregated;
+} Event;
+
+HOT bool add_event(Pass *pass, const Output *out, Event event) {
     size_t row = pass->records++;
     if (!out) return true;
-    int64_t symbol = intern_id(&pass->result->symbols, METADATA_SYMBOL, pass->plane, id, false);
+    int64_t symbol = intern_id(&pass->result->symbols, METADATA_SYMBOL, pass->plane, event.id);
     if (symbol < 0 || row >= out->event_count) return false;
     out->metadata[row] = (uint32_t)symbol;
-    out->offsets[row] = (int64_t)offset;
-    out->durations[row] = (int64_t)duration;
-    out->aggregated[row] = aggregated;
+    out->offsets[row] = (int64_t)event.offset;
+    out->durations[row] = (int64_t)event.duration;
+    if (event.aggregated) out->aggregated[row] = true;
     return true;
+}
+
+/* Reads the fields that are left of an event, whatever their order. */
+APART bool finish_event(Pass *pass, const Output *out, Bytes rest, Event event, int64_t previous) {
+    EACH_FIELD(field, rest) {
+        switch (field.tag) {
+            case TAG(1, VARINT): event.id = field.value; break;
+            case TAG(2, VARINT): event.offset = field.value, event.aggregated = false; break;
+            case TAG(5, VARINT): event.offset = field.value, event.aggregated = true; break;
+            case TAG(3, VARINT): event.duration = field.value; break;
+            case TAG(4, BYTES):
+                if (!scan_any_stat(pass, out, field.body, &previous)) return false;
+        }
+    }
+    return add_event(pass, out, event);
+}
+
+/* Takes the fields in the order in which writers put them, and leaves any others to `finish_event`. */
+HOT bool scan_event(Pass *pass, const Output *out, Bytes body) {
+    if (pass->source->held.end - body.end < SLACK) return finish_event(pass, out, body, (Event){0}, -1);
+    Event event = {0};
+    Bytes rest = body;
+    rest.at = take_varint(rest.at, TAG(1, VARINT), &event.id);
+    rest.at = take_varint(rest.at, TAG(2, VARINT), &event.offset);
+    rest.at = take_varint(rest.at, TAG(3, VARINT), &event.duration);
+    if (rest.at > rest.end) return finish_event(pass, out, body, (Event){0}, -1);
+    if (!out) event = (Event){0}; /* so that the compiler leaves out the decoding */
+    int64_t previous = -1;
+    while (rest.at < rest.end) {
+        Stat stat = {0};
+        if (!take_usual_stat(&rest, &stat)) return finish_event(pass, out, rest, event, previous);
+        if (!add_stat(pass, out, stat, &previous)) return false;
+    }
+    return add_event(pass, out, event);
+}
+
+/* Scans one event, and the short ones that follow it in `rest`. */
+HOT bool scan_events(Pass *pass, const Output *out, Bytes first, Bytes *rest) {
+    Bytes event = first, in = *rest;
+    do {
+        if (!scan_event(pass, out, event)) return false;
+    } while (take_short_bytes(&in, TAG(4, BYTES), &event));
+    *rest = in;
+    return true;
+}
+
+/* A function for each pass, so that the compiler gives each loop all its registers. */
+APART bool count_events(Pass *pass, Bytes first, Bytes *rest) { return scan_events(pass, NULL, first, rest); }
+
+APART bool fill_events(Pass *pass, const Output *out, Bytes first, Bytes *rest) {
+    return out && scan_events(pass, out, first, rest);
 }
 
 #define PLACE(bytes) position_of(pass->source, (bytes).at), (bytes).end - (bytes).at
@@ -181,24 +281,21 @@ typedef struct {
     int64_t start, length;
 } Text;
 
-HOT bool scan_line(Pass *pass, const Output *out, Span span) {
+static bool scan_line(Pass *pass, const Output *out, Span span) {
     int64_t id = 0, display_id = 0, timestamp = 0, duration = 0;
     size_t first_event = pass->records;
     Text name = {0}, display_name = {0};
     for (int64_t at = span.start, least = 1; at < span.end;) {
         Bytes piece;
         if (!view(pass->source, at, span.end, least, &piece)) return false;
-        pass->limit = pass->source->held.end;
         Bytes body = piece;
         const uint8_t *done = body.at;
         for (Field field = {0}; body.at < body.end && read_field(&body, &field); done = body.at) {
-            if (field.tag == TAG(4, BYTES)) {
-                do {
-                    if (!scan_event(pass, out, field.body)) return false;
-                } while (take_short_bytes(&body, TAG(4, BYTES), &field.body));
-                continue;
-            }
             switch (field.tag) {
+                case TAG(4, BYTES):
+                    if (!(out ? fill_events(pass, out, field.body, &body) : count_events(pass, field.body, &body)))
+                        return false;
+                    break;
                 case TAG(1, VARINT): id = (int64_t)field.value; break;
                 case TAG(2, BYTES): name = (Text){PLACE(field.body)}; break;
                 case TAG(3, VARINT): timestamp = (int64_t)field.value; break;
@@ -223,6 +320,7 @@ static bool add_child(Pass *pass, const Output *out, uint64_t id) {
 
 static bool scan_event_metadata(Pass *pass, const Output *out, Bytes entry) {
     Bytes name = {entry.at, entry.at}, display_name = name, payload = name;
+    int64_t previous = -1;
     EACH_FIELD(part, entry) {
         if (part.tag != TAG(2, BYTES)) continue;
         EACH_FIELD(field, part.body) {
@@ -231,7 +329,7 @@ static bool scan_event_metadata(Pass *pass, const Output *out, Bytes entry) {
                 case TAG(2, BYTES): name = field.body; break;
                 case TAG(3, BYTES): payload = field.body; break;
                 case TAG(4, BYTES): display_name = field.body; break;
-                case TAG(5, BYTES): ok = scan_stat(pass, out, field.body); break;
+                case TAG(5, BYTES): ok = scan_any_stat(pass, out, field.body, &previous); break;
                 case TAG(6, VARINT): ok = add_child(pass, out, field.value); break;
                 case TAG(6, BYTES):
                     for (uint64_t id; ok && field.body.at < field.body.end;)
@@ -245,12 +343,12 @@ static bool scan_event_metadata(Pass *pass, const Output *out, Bytes entry) {
 }
 
 static bool scan_plane(Pass *pass, const Output *out, Bytes body) {
-    int64_t id = 0;
+    int64_t id = 0, previous = -1;
     Bytes name = {body.at, body.at};
     EACH_FIELD(field, body) {
         if (field.tag == TAG(1, VARINT)) id = (int64_t)field.value;
         if (field.tag == TAG(2, BYTES)) name = field.body;
-        if (field.tag == TAG(6, BYTES) && !scan_stat(pass, out, field.body)) return false;
+        if (field.tag == TAG(6, BYTES) && !scan_any_stat(pass, out, field.body, &previous)) return false;
     }
     pass->records++;
     return APPEND(&pass->result->headers, 1, id, PLACE(name));
@@ -258,20 +356,19 @@ static bool scan_plane(Pass *pass, const Output *out, Bytes body) {
 
 bool scan(Source *source, Section section, const Span *spans, size_t count, const Output *output,
           Scan *result) {
-    Pass pass = {source, NULL, 0, 0, result};
-    /* A local copy tells the compiler that writing to the arrays cannot change their addresses. */
-    const Output copy = output ? *output : (Output){0};
+    Pass pass = {.source = source, .result = result};
+    result->symbols.data = source->read ? NULL : source->held.at;
     for (size_t i = 0; i < count; i++) {
         Span span = spans[i];
+        if (span.plane != pass.plane) memset(pass.targets, 0, sizeof pass.targets);
         pass.plane = span.plane;
-        if (span.start < 0 || span.start > span.end) return false;
+        if (span.plane < 0 || span.plane >= INT32_MAX || span.start < 0 || span.start > span.end) return false;
         if (section == LINES) {
-            if (!(output ? scan_line(&pass, &copy, span) : scan_line(&pass, NULL, span))) return false;
+            if (!scan_line(&pass, output, span)) return false;
             continue;
         }
         Bytes body;
         if (!view(source, span.start, span.end, span.end - span.start, &body)) return false;
-        pass.limit = source->held.end;
         if (!(section == PLANES ? scan_plane : scan_event_metadata)(&pass, output, body)) return false;
     }
     return true;
@@ -288,11 +385,7 @@ void free_outline(Outline *result) {
 void free_scan(Scan *result) {
     free(result->headers.cells);
     free(result->children.cells);
-    free(result->slots.rows.cells);
-    free(result->slots.buckets);
-    free(result->slots.small_ids);
-    free(result->symbols.small_ids);
-    free(result->symbols.rows.cells);
-    free(result->symbols.copies.cells);
-    free(result->symbols.buckets);
+    free(result->slots.cells);
+    free_symbols(&result->stat_ids);
+    free_symbols(&result->symbols);
 }

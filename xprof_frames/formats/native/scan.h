@@ -26,25 +26,40 @@ typedef struct {
 
 typedef enum { PLANES, LINES, EVENT_METADATA } Section;
 
-/* Where the second pass writes. Stats are grouped by column, in the order met. */
+/* What the first pass learns of one stat id on one plane. */
 typedef struct {
-    size_t event_count, stat_count, slot_count, column_count;
+    int64_t number, plane, id, uses;
+    int64_t kinds;   /* a bit for each kind of value that it had */
+    int64_t follows; /* the slot whose stat came right before each use, in the same owner; or -1 */
+} Slot;
+enum { SLOT_WIDTH = sizeof(Slot) / sizeof(int64_t) };
+
+/* The rows from `next` to `end` take the values of one stat, whose `kinds` are as in a Slot. */
+typedef struct {
+    int64_t next, end, kinds;
+} Column;
+
+/* Where the second pass writes. `owners` and `kinds` may be shorter than `bits`: the caller puts last
+ * the columns for which it can tell them from the slots, so that they cost no memory. */
+typedef struct {
+    size_t event_count, stat_count, owner_count, kind_count, slot_count, column_count;
     uint32_t *metadata; /* symbol numbers */
     int64_t *offsets, *durations;
-    uint8_t *aggregated;
+    uint8_t *aggregated; /* comes zeroed */
     uint32_t *owners;
     uint8_t *kinds; /* the field number of the value */
     uint64_t *bits; /* a number, or a symbol number */
     const int64_t *column_of_slot;
-    int64_t *next_in_column;
+    Column *columns;
     uint32_t first_owner;
 } Output;
 
 typedef struct {
-    Rows headers;    /* per span, the fields of its plane, line or entry */
-    Rows children;   /* owner, child id */
-    Symbols slots;   /* the stat ids in use */
-    Symbols symbols; /* event metadata ids, references and strings */
+    Rows headers;     /* per span, the fields of its plane, line or entry */
+    Rows children;    /* owner, child id */
+    Rows slots;       /* Slot */
+    Symbols stat_ids; /* numbers the slots */
+    Symbols symbols;  /* event metadata ids, references and strings */
 } Scan;
 
 enum { METADATA_SYMBOL = 1 };

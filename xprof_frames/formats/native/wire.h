@@ -9,8 +9,10 @@
 
 #if defined(__GNUC__)
 #define HOT static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline, unused)) /* keeps a rare path out of a hot loop */
 #else
 #define HOT static inline
+#define APART static
 #endif
 
 enum { VARINT = 0, FIXED64 = 1, BYTES = 2, GROUP_START = 3, GROUP_END = 4, FIXED32 = 5 };
@@ -47,41 +49,32 @@ HOT bool read_varint(Bytes *in, int most_bytes, uint64_t *value) {
     return false;
 }
 
-/* Reads the field `tag` if it comes next and is a varint of up to 8 bytes, without a loop. It loads
- * 9 bytes, so `limit` is the end of all data. Otherwise it leaves `in` for read_field. */
-HOT bool take_varint(Bytes *in, const uint8_t *limit, uint8_t tag, uint64_t *value) {
+/* How far past a message `take_varint` may look. Its callers check bounds once, after several fields. */
+enum { SLACK = 32 };
+
+/* Reads the field `tag` without a loop, if it comes next and is a varint of up to 8 bytes. Gives the
+ * position after it, or else `at`. */
+HOT const uint8_t *take_varint(const uint8_t *at, uint8_t tag, uint64_t *value) {
 #if defined(__GNUC__) && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
-    if (limit - in->at < 9 || *in->at != tag) return false;
     uint64_t word;
-    memcpy(&word, in->at + 1, 8);
+    memcpy(&word, at + 1, 8);
     uint64_t stops = ~word & 0x8080808080808080u;
-    if (!stops) return false;
-    const uint8_t *next = in->at + 2 + __builtin_ctzll(stops) / 8;
-    if (next > in->end) return false;
+    if (*at != tag || !stops) return at;
     word &= stops ^ (stops - 1);
     word = (word & 0x007f007f007f007fu) | (word & 0x7f007f007f007f00u) >> 1;
     word = (word & 0x00003fff00003fffu) | (word & 0x3fff00003fff0000u) >> 2;
     *value = (word & 0x000000000fffffffu) | (word & 0x0fffffff00000000u) >> 4;
-    in->at = next;
-    return true;
+    return at + 2 + (unsigned)__builtin_ctzll(stops) / 8;
 #else
-    return false;
+    return at;
 #endif
 }
 
-/* The same for a field whose value, or length, is one byte. */
-HOT bool take_byte(Bytes *in, uint8_t tag, uint64_t *value) {
-    if (in->end - in->at < 2 || in->at[0] != tag || in->at[1] >= 0x80) return false;
-    *value = in->at[1];
-    in->at += 2;
-    return true;
-}
-
+/* Reads the field `tag` if it comes next and is a message of under 128 bytes. */
 HOT bool take_short_bytes(Bytes *in, uint8_t tag, Bytes *body) {
-    Bytes rest = *in;
-    uint64_t length;
-    if (!take_byte(&rest, tag, &length) || length > (uint64_t)(rest.end - rest.at)) return false;
-    *body = (Bytes){rest.at, rest.at + length};
+    const uint8_t *at = in->at;
+    if (in->end - at < 2 || at[0] != tag || at[1] >= 0x80 || at[1] > in->end - at - 2) return false;
+    *body = (Bytes){at + 2, at + 2 + at[1]};
     in->at = body->end;
     return true;
 }
