@@ -28,7 +28,7 @@ _NUMBERS = {
     "model_flops": OPS.columns["model_flops"],
     **shared("bytes_accessed"),
     "flops_per_s": real("FLOPs per second, over the time of the ops with known FLOPs, async ones aside."),
-    "bytes_per_s": real("The same for bytes."),
+    "bytes_per_s": real("Bytes per second, over the time of the ops with known bytes, async ones aside."),
     **{name: OPS.columns[name] for name in ("normalized_time_ps", "dma_stall_ps", "vdd_energy_j")},
     "cost_coverage": real("The part of its self time that `flops_per_s` describes, from 0 to 1."),
 }
@@ -81,7 +81,7 @@ def group_keys(by: str | Sequence[str], tags: Sequence[str] = ()) -> list[str]:
 
 
 def _details(keys: Sequence[str]) -> list[str]:
-    """What describes a group that is one op."""
+    """The columns that describe an op, if each group is one op; else none."""
     is_per_op = {"program_id", "name"} <= set(keys)
     return [name for name in ("category", "module", *_DETAILS) if is_per_op and name not in keys]
 

@@ -67,7 +67,7 @@ def _modules(shard: Shard) -> pl.DataFrame:
 
 
 def _without_repeats(shard: Shard, rows: Rows) -> Rows:
-    """Beside XLA Ops, a Framework Ops event that names no symbol only repeats them."""
+    """Drop Framework Ops events that name no symbol, where the plane has XLA Ops: they repeat those."""
     lines = layout.lines(shard)
     if not (lines["line"] == "Framework Ops").any():
         return rows

@@ -72,7 +72,7 @@ def with_module_runs(
 
 
 def recorded(shard: Shard, examples: Array) -> pl.DataFrame:
-    """What events that may have `hlo_op` say of themselves."""
+    """The op name, module, program and costs that these events record in their own stats."""
     return pl.DataFrame({name: event_data.stat(shard, name, examples) for name in STATS}).select(
         "program_id",
         name=none_if_empty(pl.col("hlo_op")).str.split("::").list.last(),
@@ -140,7 +140,7 @@ class _Finder:
         return self._rows[instruction], name in model.module.by_name
 
     def shows_body(self, hosts: list[int], rows: list[int]) -> list[bool]:
-        """For what `find` gave on these hosts, whether it is control flow whose body has ops there too."""
+        """Per row from `find`, whether it is control flow whose body also has ops on that host."""
         from xprof_frames.hlo.schedule import CONTROL_FLOW
 
         by_row = list(self._rows)

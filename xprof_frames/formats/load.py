@@ -77,7 +77,7 @@ def load(
 
 
 def _load_in_pieces(file: LargeFile, limits: Limits) -> Space | None:
-    """None unless it is clearly a plain, well-formed XSpace. All else is read, or explained, from a copy."""
+    """Load a plain, well-formed XSpace without a copy. None for any other file, which takes a copy."""
     head = file.read(_HEAD_BYTES)
     is_plain = head[0] == ord("\n") and not json_events.is_json(head) and not lone_programs.hlo_proto_in(head)
     if not is_plain or not is_native():

@@ -27,7 +27,7 @@ def _on_planes(frame: pl.DataFrame, new_plane: Array) -> pl.DataFrame:
 
 
 def with_events(space: Space, rows: Array, lines: pl.DataFrame, line_of_row: Array) -> Space:
-    """These events on these lines. Rows keep their order within a line."""
+    """The Space with only the events in `rows`, moved to new `lines`. Within a line they keep their order."""
     rows = rows[np.argsort(line_of_row, kind="stable")]
     return replace(
         space,
@@ -38,7 +38,7 @@ def with_events(space: Space, rows: Array, lines: pl.DataFrame, line_of_row: Arr
 
 
 def with_metadata(space: Space, kept: Array, new_row: Array | None = None) -> Space:
-    """These metadata entries. `new_row` says which one stands in for each old entry."""
+    """The Space with only the `kept` metadata entries. `new_row` says which replaces each old one."""
     numbers = _new_numbers(kept, space.metadata.height)
     rows = (numbers if new_row is None else new_row).astype(np.uint32)[space.events.metadata]
     return replace(
@@ -50,7 +50,7 @@ def with_metadata(space: Space, kept: Array, new_row: Array | None = None) -> Sp
 
 
 def select(space: Space, planes: Array, lines: Array, events: Array) -> Space:
-    """These planes, lines and events, in this order. What has lost its plane or line goes too."""
+    """The Space with only these planes, lines and events, in this order, and none that lost its parent."""
     new_plane = _new_numbers(planes, space.planes.height)
     plane_of_line = new_plane[space.lines["plane"].to_numpy()[lines]]
     lines = lines[plane_of_line >= 0][np.argsort(plane_of_line[plane_of_line >= 0], kind="stable")]
@@ -68,7 +68,7 @@ def select(space: Space, planes: Array, lines: Array, events: Array) -> Space:
 
 
 def start_order(space: Space) -> Array:
-    """Events line by line, by start, longer first."""
+    """The order that sorts the events by line, then by start, and then longer first."""
     events = space.events
     offsets = np.where(events.aggregated, 0, events.offsets)
     return np.lexsort((-events.durations, offsets, space.line_of(slice(0, len(events)))))
@@ -115,7 +115,7 @@ def concatenate(spaces: Sequence[Space]) -> Space:
 
 
 def side_by_side(spaces: Sequence[Space]) -> Space:
-    """The same, for Spaces whose hosts must stay apart."""
+    """Concatenate Spaces, and note which planes are whose, so that their hosts stay apart."""
     if len(spaces) < 2:
         return spaces[0] if spaces else EMPTY
     counts = (count for space in spaces for count in space.plane_counts or [space.planes.height])

@@ -112,7 +112,7 @@ def _last_per_id(planes: Array, ids: Array) -> Array:
 
 
 def _blobs(data: _Data, spans: Array) -> pl.Series:
-    """Copies, so that nothing points into the file's bytes afterwards."""
+    """The bytes of each (start, length) span, copied so that nothing points into the file afterwards."""
     bounds = bounds_of(spans[:, 1])
     copied = np.empty(bounds[-1], np.uint8)
     cuts = np.searchsorted(bounds, np.arange(0, bounds[-1], 4 * _TASK_BYTES))
@@ -268,7 +268,10 @@ class _Scanner:
         return names
 
     def resolve(self, data: _Data, symbols: Array) -> tuple[Array, pl.Series, pl.Series, Array]:
-        """Per symbol its row of the metadata, texts or blobs; those two; and the undefined metadata ids."""
+        """Find what each symbol means: a row of the metadata, of the texts or of the blobs.
+
+        Gives those rows, the texts, the blobs, and the (plane, id) of metadata that the file does not define.
+        """
         meanings = np.zeros(len(symbols), np.int64)
         ids, strings, references, packed, binary = (
             np.flatnonzero(symbols[:, 0] == kind)

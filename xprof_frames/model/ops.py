@@ -113,7 +113,7 @@ def ops_of(shard: Shard, side: str) -> Ops:
 
 
 def _derived(own: pl.DataFrame, wanted: dict[str, pl.Expr]) -> pl.DataFrame:
-    """In one query, and the terms, which are slow to parse, once for all devices that have the same op."""
+    """The wanted columns of the definitions. Terms are slow to parse, so equal ops share the work."""
     if terms.DERIVED.keys().isdisjoint(wanted):
         return own.lazy().select(**wanted).collect(engine="in-memory")
     inputs = own[list({name for each in wanted.values() for name in each.meta.root_names()})]
@@ -199,7 +199,7 @@ def timed(shard: Shard) -> pl.DataFrame:
 
 @per_filter
 def aggregated(shard: Shard) -> pl.DataFrame:
-    """Those that have none, with their `step`."""
+    """The main side's aggregated executions, which have no place in time, with their `step`."""
     ran = _narrow(shard, is_aggregated=True)
     return ran.with_columns(
         execution_column(ran, "occurrences"), step_marks.step_column(shard, ran["event_id"])
@@ -221,7 +221,7 @@ def extents(shard: Shard) -> pl.DataFrame:
 
 @figures(first_op_ps=pl.Int64, last_op_ps=pl.Int64)
 def local_extents(shard: Shard) -> pl.DataFrame:
-    """The same per host and from its own start, since its place in the run moves as hosts are added."""
+    """Each host's first and last op time, from its own start, since added hosts move it in the run."""
     found = devices.described(shard, extents(shard), "host_key")
     found = found.with_columns(pl.col("start_ps", "end_ps") - shard.shifts_ps.gather(found["host_key"]))
     return found.group_by("host_key").agg(

@@ -165,14 +165,14 @@ _ACROSS_RUN: dict[str, _OfRuns] = {}
 
 
 class _Peers:
-    """A Profile's hosts before any filter, and what the runs that span shards have settled."""
+    """All hosts of a Profile, unfiltered, and the results of `across_run` for runs that span shards."""
 
     def __init__(self, hosts: Iterable[Host] = (), recent: "_Recent | None" = None) -> None:
         self._runs, self._recent = by_run(hosts), recent
         self._settled: dict[tuple[str, str], pl.DataFrame] = {}
 
     def settled(self, name: str, hosts: Sequence[Host]) -> dict[str, pl.DataFrame]:
-        """A frame for each run that has further hosts than these."""
+        """The result of the `across_run` function of this name, for each run that has hosts besides these."""
         counts = Counter(host.run for host in hosts)
         partial = (run for run, count in counts.items() if count < len(self._runs.get(run, ())))
         if missing := [run for run in partial if (name, run) not in self._settled]:
@@ -183,7 +183,7 @@ class _Peers:
         return {run: self._settled[name, run] for run in counts if (name, run) in self._settled}
 
     def settled_for(self, hosts: Sequence[Host]) -> "_Peers":
-        """What these hosts need in another process, without the other hosts."""
+        """A copy with the results that these hosts need, and no hosts, to send to another process."""
         copy = _Peers()
         for name in _ACROSS_RUN:
             copy._settled |= {(name, run): frame for run, frame in self.settled(name, hosts).items()}
@@ -221,7 +221,7 @@ def _kept(shard: Shard) -> Array:
 
 
 class _Recent:
-    """The memories of the shards that were used last, up to a total size."""
+    """Keeps what was derived from the most recently used shards, up to a total size."""
 
     def __init__(self, most: int) -> None:
         self._most, self._lock = most, threading.Lock()
@@ -262,7 +262,7 @@ class Shards:
     ) -> None:
         self.hosts, self.executor = tuple(hosts), executor
         self._batches = list(_batches(self.hosts)) or [()]
-        # What was read stays open, with room for a second way to batch it.
+        # Hosts in memory stay open. Twice their size leaves room for a filter that batches them anew.
         in_memory = sum(_size(host) for host in self.hosts if not host.stored)
         self._recent = recent or _Recent(OPEN_STORED_SIZE + 2 * in_memory)
         self._peers = peers if recent and peers else (peers or _Peers()).joined_by(self.hosts, self._recent)

@@ -35,7 +35,10 @@ _TEXTS = frozenset({Kind.STR, Kind.REF, Kind.COMPRESSED_STR})
 
 
 class Holds(IntFlag):
-    """What a stat's values need of their column. Hosts unite by `|`. Stores keep these numbers."""
+    """What a stat's column must be able to hold. Those of several hosts combine by `|`.
+
+    Stores keep these numbers, so they must not change.
+    """
 
     SIGNED = 1
     UNSIGNED = 2
@@ -47,19 +50,37 @@ class Holds(IntFlag):
     BYTES = 128
 
 
+_OTHER_HOLDINGS = {
+    Kind.NONE: Holds(0),
+    Kind.DOUBLE: Holds.FLOAT,
+    Kind.BYTES: Holds.BYTES,
+    **dict.fromkeys(_TEXTS, Holds.TEXT),
+}
+
+
+def _integer_holdings(numbers: Array) -> Holds:
+    low, high = int(numbers.min()), int(numbers.max())
+    result = Holds.SIGNED if numbers.dtype == np.int64 else Holds.UNSIGNED
+    if low < 0:
+        result |= Holds.NEGATIVE
+    if high > INT64_MAX:
+        result |= Holds.ABOVE_INT64
+    if max(high, -low) > 2**53:
+        wide = pl.Series(numbers).cast(pl.Int128)
+        if (wide.cast(pl.Float64).cast(pl.Int128) != wide).any():
+            result |= Holds.INEXACT_AS_FLOAT
+    return result
+
+
 def holdings(stat: Stat) -> int:
     result = Holds(0)
-    for kind in stat.kinds_used & _INTEGERS:
-        bits = stat.bits if len(stat.kinds_used) == 1 else stat.bits[stat.kinds == kind]
-        numbers = bits.view(np.int64) if kind == Kind.INT64 else bits
-        low, high = int(numbers.min()), int(numbers.max())
-        result |= Holds.SIGNED if kind == Kind.INT64 else Holds.UNSIGNED
-        result |= Holds.NEGATIVE * (low < 0) | Holds.ABOVE_INT64 * (high > INT64_MAX)
-        if max(high, -low) > 2**53:
-            wide = pl.Series(numbers).cast(pl.Int128)
-            result |= Holds.INEXACT_AS_FLOAT * (wide.cast(pl.Float64).cast(pl.Int128) != wide).any()
-    result |= Holds.FLOAT * (Kind.DOUBLE in stat.kinds_used) | Holds.BYTES * (Kind.BYTES in stat.kinds_used)
-    return int(result | Holds.TEXT * bool(stat.kinds_used & _TEXTS))
+    for kind in stat.kinds_used:
+        if kind in _INTEGERS:
+            bits = stat.bits if len(stat.kinds_used) == 1 else stat.bits[stat.kinds == kind]
+            result |= _integer_holdings(bits.view(np.int64) if kind == Kind.INT64 else bits)
+        else:
+            result |= _OTHER_HOLDINGS[kind]
+    return int(result)
 
 
 def holdings_of(stats: Stats) -> dict[str, int]:

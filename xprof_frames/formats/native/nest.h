@@ -24,9 +24,12 @@ static Nesting self_times(const int64_t *starts, const int64_t *durations, size_
             return DECLINED;
         while (depth && around[depth - 1].end < start + duration) depth--;
         if (depth == DEEPEST) return DECLINED;
-        if (depth) {
-            if (found == FLAT) memcpy(out, durations, count * sizeof *out);
+        if (depth && found == FLAT) {
+            memcpy(out, durations, row * sizeof *out);
             found = NESTED;
+        }
+        if (found == NESTED) out[row] = duration;
+        if (depth) {
             int64_t *parent = out + around[depth - 1].row;
             *parent = *parent > duration ? *parent - duration : 0;
         }
