@@ -23,7 +23,7 @@ from tests.spaces import (
     tpu,
 )
 from xprof_frames.names import parse_framework_ops
-from xprof_frames.xprof import database
+from xprof_frames.xprof import children, database
 
 NS, US = 1000, 10**6
 
@@ -157,8 +157,8 @@ def test_sparse_core_totals_per_key():
         sparse_core([module], [op("Fusion", 0, 10 * NS, "XlaFusionOp", count=2, meta={"flops": 20})])
     )
     (shard,) = found._shards
-    rows_of_ops = database._rows(shard, "device", False).filter(core_type="SPARSE_CORE")
-    ((key, db),) = database.sparse_core_databases(shard, rows_of_ops).items()
+    rows_of_ops = database._rows(shard, "device", False, True).filter(core_type="SPARSE_CORE")
+    ((key, db),) = children.sparse_core_databases(shard, rows_of_ops).items()
     assert key == (0, "TPU:0", 0, 123)
     ops = [
         row(

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from xprof_frames.hlo.module import Instruction, Module
+from xprof_frames.hlo.module import Instruction, Outline
 from xprof_frames.hlo.shape import numbered
 
 Attributes = Iterator[tuple[str, str]]
@@ -28,12 +28,10 @@ def _braces(values: Iterable[object]) -> str:
 
 
 def _lists(message: Any, *names: str, always: bool = False) -> Attributes:
+    """These repeated fields. An empty one is left out, unless `always`."""
     for name in names:
         if (values := getattr(message, name)) or always:
-            yield (
-                name.replace("_dimensions", "_dims") if name.startswith(("lhs", "rhs")) else name,
-                _braces(values),
-            )
+            yield name, _braces(values[:])
 
 
 def _flags(proto: Any, *names: str) -> Attributes:
@@ -84,18 +82,32 @@ def _convolution(proto: Any) -> Attributes:
 
 
 def _precision(proto: Any) -> Attributes:
-    if any(precisions := proto.precision_config.operand_precision):
+    if proto.HasField("precision_config") and any(precisions := proto.precision_config.operand_precision[:]):
         yield "operand_precision", _braces(_PRECISIONS.get(each, each) for each in precisions)
 
 
 def _dot(proto: Any) -> Attributes:
-    ragged = proto.ragged_dot_dimension_numbers
-    numbers = (ragged if proto.opcode == "ragged-dot" else proto).dot_dimension_numbers
-    for side in ("lhs", "rhs"):
-        yield from _lists(numbers, f"{side}_batch_dimensions")
-        yield from _lists(numbers, f"{side}_contracting_dimensions", always=True)
-    yield from _lists(ragged, "lhs_ragged_dimensions", "rhs_group_dimensions")
+    yield from _dot_axes(proto.dot_dimension_numbers)
     yield from _precision(proto)
+
+
+def _ragged_dot(proto: Any) -> Attributes:
+    numbers = proto.ragged_dot_dimension_numbers
+    yield from _dot_axes(numbers.dot_dimension_numbers)
+    if axes := numbers.lhs_ragged_dimensions:
+        yield "lhs_ragged_dims", _braces(axes)
+    if axes := numbers.rhs_group_dimensions:
+        yield "rhs_group_dims", _braces(axes)
+    yield from _precision(proto)
+
+
+def _dot_axes(numbers: Any) -> Attributes:
+    if axes := numbers.lhs_batch_dimensions:
+        yield "lhs_batch_dims", _braces(axes[:])
+    yield "lhs_contracting_dims", _braces(numbers.lhs_contracting_dimensions[:])
+    if axes := numbers.rhs_batch_dimensions:
+        yield "rhs_batch_dims", _braces(axes[:])
+    yield "rhs_contracting_dims", _braces(numbers.rhs_contracting_dimensions[:])
 
 
 def _gather(proto: Any) -> Attributes:
@@ -213,11 +225,11 @@ def _aliasing(proto: Any) -> Attributes:
         yield "output_to_operand_aliasing", "{" + ", ".join(pairs) + "}"
 
 
-def _custom_call(proto: Any, module: Module) -> Attributes:
+def _custom_call(proto: Any, module: Outline) -> Attributes:
     yield from _convolution(proto)
     yield "custom_call_target", json.dumps(proto.custom_call_target)
     if proto.constrain_layout:
-        shapes = (str(module.shape(each)) for each in proto.operand_shapes_with_layout)
+        shapes = (str(module.shapes.of(each)) for each in proto.operand_shapes_with_layout)
         yield "operand_layout_constraints", "{" + ", ".join(shapes) + "}"
     yield from _flags(proto, "custom_call_has_side_effect")
     yield from _aliasing(proto)
@@ -237,7 +249,9 @@ _BY_OPCODE: dict[str, Callable[[Any], Iterable[tuple[str, str]]]] = {
     "convolution": _convolution,
     "reduce-window": _window,
     "select-and-scatter": _window,
-    **dict.fromkeys(["dot", "ragged-dot", "scaled-dot"], _dot),
+    "dot": _dot,
+    "scaled-dot": _dot,
+    "ragged-dot": _ragged_dot,
     "gather": _gather,
     "scatter": _scatter,
     "slice": _slice,
@@ -247,7 +261,7 @@ _BY_OPCODE: dict[str, Callable[[Any], Iterable[tuple[str, str]]]] = {
 }
 
 
-def attributes_of(instruction: Instruction, module: Module) -> Attributes:
+def attributes_of(instruction: Instruction, module: Outline) -> Attributes:
     proto, opcode = instruction.proto, instruction.opcode
     if proto.channel_id > 0:
         yield "channel_id", str(proto.channel_id)
@@ -271,7 +285,8 @@ def attributes_of(instruction: Instruction, module: Module) -> Attributes:
         yield from _callees(instruction)
     if proto.HasField("sharding"):
         yield "sharding", _sharding(proto.sharding)
-    if proto.HasField("frontend_attributes") and (pairs := sorted(proto.frontend_attributes.map.items())):
+    if proto.frontend_attributes.map:
+        pairs = sorted(proto.frontend_attributes.map.items())
         yield (
             "frontend_attributes",
             _braces(f"{key}={value if value.startswith('{') else json.dumps(value)}" for key, value in pairs),

@@ -119,7 +119,7 @@ def from_instruction(instruction: Instruction, module: Module) -> Collective | N
     """The same for an instruction, or for the first collective that it wraps or fuses."""
     for each in _inside(instruction) if instruction.opcode != "call" else ():
         if kind := _kind(each.opcode):
-            return from_text(text.expression(each, list(attributes_of(each, module))), kind)
+            return from_text(text.expression(each, attributes_of(each, module)), kind)
     return None
 
 

@@ -12,7 +12,7 @@ from xprof_frames.arrays import INT64_MAX, bounds_of
 from xprof_frames.hlo import collectives, text
 from xprof_frames.hlo.attributes import attributes_of
 from xprof_frames.hlo.costs import CostModel
-from xprof_frames.hlo.module import Instruction
+from xprof_frames.hlo.module import Instruction, stack_frames
 from xprof_frames.hlo.shape import Shape
 from xprof_frames.model import schema, terms
 from xprof_frames.model.schema import Column, Table, flag, integer, shared
@@ -123,7 +123,7 @@ class Describer:
 
     def _source(self, model: CostModel, frame_id: int) -> tuple[str | None, int | None, str | None]:
         if (model, frame_id) not in self._stacks:
-            frames = model.module.stack(frame_id)
+            frames = stack_frames(model.module.proto.stack_frame_index, frame_id)
             stack = "".join(f"{file}:{line}:{column}\n" for file, line, column in frames)
             self._stacks[model, frame_id] = (*frames[0][:2], stack) if frames else (None, None, None)
         return self._stacks[model, frame_id]

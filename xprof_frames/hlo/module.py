@@ -10,6 +10,7 @@ from xprof_frames.errors import BadDataError
 from xprof_frames.hlo.shape import Shape
 from xprof_frames.limits import Limits, exceeded
 from xprof_frames.proto.hlo_pb2 import (
+    HloComputationProto,
     HloInstructionProto,
     HloModuleProto,
     HloProto,
@@ -23,11 +24,11 @@ _MAX_STACK_FRAMES = 1000
 
 @dataclass(eq=False, slots=True)
 class Computation:
+    proto: HloComputationProto
     name: str
-    id: int
     instructions: list["Instruction"] = field(default_factory=list)
     root: "Instruction | None" = None
-    fusion: "Instruction | None" = None
+    fusion: "Instruction | None" = None  # whose body this is
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +39,7 @@ class Instruction:
     shape: Shape
     computation: Computation
     operands: tuple["Instruction", ...] = ()
-    predecessors: tuple["Instruction", ...] = ()
+    predecessors: tuple["Instruction", ...] = ()  # its control dependencies
     calls: tuple[Computation, ...] = ()
 
     @property
@@ -64,39 +65,61 @@ def parse_module_proto(data: bytes) -> HloModuleProto:
     raise BadDataError("the HLO proto is corrupt")
 
 
-class Module:
-    def __init__(self, data: bytes, limits: Limits) -> None:
+class Shapes:
+    """Converts each distinct shape of a program once. Equal shapes are then one object."""
+
+    def __init__(self) -> None:
+        self._by_bytes: dict[bytes, Shape] = {}
+
+    def of(self, proto: ShapeProto) -> Shape:
+        key = proto.SerializeToString()
+        if key not in self._by_bytes:
+            self._by_bytes[key] = Shape.from_proto(proto)
+        return self._by_bytes[key]
+
+
+class Outline:
+    """A program whose computations are still empty, for a caller that reads only some of them."""
+
+    def __init__(self, data: bytes) -> None:
         self.proto = parse_module_proto(data)
         self.name = self.proto.name
-        self._shapes: dict[bytes, Shape] = {}
-        self._stacks: dict[int, list[tuple[str, int, int]]] = {}
-        computations = {each.id: Computation(each.name, each.id) for each in self.proto.computations}
-        for stored in self.proto.computations:
-            computation = computations[stored.id]
-            members = [
-                Instruction(each, each.name, each.opcode, self.shape(each.shape), computation)
-                for each in stored.instructions
-            ]
-            by_id = {member.proto.id & LOCAL_ID: member for member in members}
-            computation.instructions, computation.root = members, by_id.get(stored.root_id & LOCAL_ID)
-            try:
-                for member in members:
-                    proto = member.proto
-                    member.operands = tuple([by_id[each & LOCAL_ID] for each in proto.operand_ids[:]])
-                    if proto.control_predecessor_ids:
-                        member.predecessors = tuple(
-                            by_id[each & LOCAL_ID] for each in proto.control_predecessor_ids
-                        )
-                    if proto.called_computation_ids:
-                        member.calls = tuple(computations[each] for each in proto.called_computation_ids)
-                        if member.opcode == "fusion":
-                            member.calls[0].fusion = member
-            except KeyError as error:
-                raise BadDataError(
-                    f"the HLO proto is corrupt: {stored.name!r} uses the undefined id {error}"
-                ) from None
-        self.computations = list(computations.values())
-        self.entry = computations.get(self.proto.entry_computation_id, self.computations[-1])
+        self.shapes = Shapes()
+        self.computation_by_id = {each.id: Computation(each, each.name) for each in self.proto.computations}
+
+    def read(self, computation: Computation) -> tuple[list[Instruction], Instruction | None]:
+        """The instructions of a computation, linked to their operands and callees, and its root."""
+        members, by_id, shape_of = [], {}, self.shapes.of
+        for proto in computation.proto.instructions[:]:  # a slice is much faster to loop over
+            member = Instruction(proto, proto.name, proto.opcode, shape_of(proto.shape), computation)
+            by_id[proto.id & LOCAL_ID] = member
+            members.append(member)
+        try:
+            for member in members:
+                if ids := member.proto.operand_ids:
+                    member.operands = tuple([by_id[each & LOCAL_ID] for each in ids[:]])
+                if ids := member.proto.control_predecessor_ids:
+                    member.predecessors = tuple([by_id[each & LOCAL_ID] for each in ids[:]])
+                if ids := member.proto.called_computation_ids:
+                    member.calls = tuple([self.computation_by_id[each] for each in ids[:]])
+        except KeyError as error:
+            message = f"the HLO proto is corrupt: {computation.name!r} uses the undefined id {error}"
+            raise BadDataError(message) from None
+        return members, by_id.get(computation.proto.root_id & LOCAL_ID)
+
+
+class Module(Outline):
+    """A program with all of its instructions. One that is corrupt or nests too deeply is refused."""
+
+    def __init__(self, data: bytes, limits: Limits) -> None:
+        super().__init__(data)
+        self.computations = list(self.computation_by_id.values())
+        for computation in self.computations:
+            computation.instructions, computation.root = self.read(computation)
+        for each in self.instructions():
+            if each.opcode == "fusion" and each.calls:
+                each.calls[0].fusion = each
+        self.entry = self.computation_by_id.get(self.proto.entry_computation_id, self.computations[-1])
         self.callees_first, self.depth = _callees_first(self.computations, limits)
         self.by_name = {each.name: each for each in self.instructions()}
 
@@ -105,15 +128,9 @@ class Module:
 
     def in_order(self, computation: Computation) -> list[Instruction]:
         """Its instructions as they run: by the schedule, or without one as they are listed."""
-        sequence = self.proto.schedule.sequences.get(computation.id)
+        sequence = self.proto.schedule.sequences.get(computation.proto.id)
         places = {each & LOCAL_ID: n for n, each in enumerate(sequence.instruction_ids if sequence else ())}
         return sorted(computation.instructions, key=lambda each: places.get(each.proto.id & LOCAL_ID, 0))
-
-    def shape(self, proto: ShapeProto) -> Shape:
-        key = proto.SerializeToString()
-        if key not in self._shapes:
-            self._shapes[key] = Shape.from_proto(proto)
-        return self._shapes[key]
 
     def backend_config(self, instruction: Instruction) -> bytes:
         proto, payloads = instruction.proto, self.proto.payloads
@@ -122,14 +139,9 @@ class Module:
             return payloads[payload.id]
         return proto.backend_config or payload.value
 
-    def stack(self, frame_id: int) -> list[tuple[str, int, int]]:
-        """File, line and column of each frame, innermost first."""
-        if frame_id not in self._stacks:
-            self._stacks[frame_id] = stack_frames(self.proto.stack_frame_index, frame_id)
-        return self._stacks[frame_id]
-
 
 def stack_frames(index: StackFrameIndexProto, frame_id: int) -> list[tuple[str, int, int]]:
+    """The file, line and column of a frame and of its callers, innermost first."""
     frames, current, seen = [], frame_id, set[int]()
     while 0 < current <= len(index.stack_frames) and current not in seen and len(seen) < _MAX_STACK_FRAMES:
         seen.add(current)

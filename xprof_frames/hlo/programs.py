@@ -23,6 +23,7 @@ from xprof_frames.names import module_name, module_program_id
 if TYPE_CHECKING:
     from xprof_frames.hlo import buffers
     from xprof_frames.hlo.costs import CostModel
+    from xprof_frames.hlo.fusions import Fusions
 
 _Result = TypeVar("_Result")
 HLO_STATS = ("Hlo Proto", "HLO Proto")
@@ -112,11 +113,22 @@ def usage(host: Host, program: Program, detail: buffers.Detail = "peak") -> buff
 
 
 def model(shard: Shard, host_key: int, program_id: int | None) -> CostModel | None:
-    from xprof_frames.hlo.costs import CostModel
-
+    """The parsed program with its costs; None if it is missing or corrupt."""
     program = programs(shard).get((host_key, program_id)) if program_id is not None else None
     result = _parse(shard.hosts[host_key], program) if program else None
-    return result if isinstance(result, CostModel) else None
+    return None if isinstance(result, str) else result
+
+
+def fusions(shard: Shard, host_key: int, program_id: int) -> Fusions | None:
+    """The program's fusions; None if it is missing or corrupt."""
+    from xprof_frames.hlo.fusions import Fusions
+
+    if not (program := programs(shard).get((host_key, program_id))) or not (data := program.data):
+        return None
+    try:
+        return _once(shard.hosts[host_key], (program.digest, "fusions"), lambda: Fusions(data))
+    except BadDataError:  # the diagnostics tell of it
+        return None
 
 
 def _buffer_problem(found: buffers.Usage | Problem) -> Problem | None:

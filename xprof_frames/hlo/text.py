@@ -1,6 +1,7 @@
 """An instruction's category and expression, spelled as XLA prints them."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ def category(instruction: Instruction) -> str:
     return "non-fusion elementwise" if is_elementwise and not is_cast else opcode
 
 
-def expression(instruction: Instruction, attributes: list[tuple[str, str]]) -> str:
+def expression(instruction: Instruction, attributes: Iterable[tuple[str, str]]) -> str:
     opcode = instruction.opcode
     if opcode == "constant":
         inside = _literal(instruction)

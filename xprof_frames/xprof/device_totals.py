@@ -5,7 +5,8 @@ import polars as pl
 from google.protobuf.message import DecodeError
 
 from xprof_frames import intervals
-from xprof_frames.arrays import Rows, exact_sum, in_threads, subset
+from xprof_frames.arrays import Array, Rows, exact_sum, in_threads, row_count, subset
+from xprof_frames.intervals import sweep
 from xprof_frames.model import event_data, layout, ops, stat_columns, step_annotations, totals
 from xprof_frames.model.layout import BACKENDS
 from xprof_frames.model.module_runs import SPAN
@@ -22,11 +23,14 @@ _OFF_DUTY = [
     "host recv-done",
     "megacore fusion",
 ]
+# An event's duty is whether it keeps the chip busy. That of a custom call with no FLOPs is unsure.
+_OFF, _UNSURE, _SURE = range(3)
+_STRETCH = ("duty", "line_row", "start_ps", "end_ps")
 _DUTY_LINES = ("XLA Ops", "Sparse Core Ops", "XLA Modules", "Sparse Core Modules")
 
 
 def device_times(shard: Shard, complete: bool) -> pl.DataFrame:
-    """Per plane and device, `op_time_ps` and XProf's `total_time_ps`."""
+    """Per plane and device, the self time of its ops as `op_time_ps`, and XProf's `total_time_ps`."""
     place = ["plane_row", "device"]
     rows = totals.computed(shard, "device", [*place, "core_type", "is_counted"])
     op_times = (
@@ -43,7 +47,7 @@ def device_times(shard: Shard, complete: bool) -> pl.DataFrame:
 
 
 def thread_times(shard: Shard, complete: bool) -> pl.DataFrame:
-    """Per host line, the same two, and the time of infeed enqueues and between their starts."""
+    """Per host thread, `op_time_ps`, `total_time_ps`, and XProf's two totals of infeed enqueues."""
     found = ops.ops_of(shard, "host")
     ran = found.executions.hstack(
         ops.definitions(shard, found, "category", "is_counted")[found.executions["op"]]
@@ -52,20 +56,17 @@ def thread_times(shard: Shard, complete: bool) -> pl.DataFrame:
         line=shard.space.line_of(ran["event_id"].to_numpy()),
         end_ps=pl.col("start_ps") + pl.col("duration_ps"),
     ).filter(pl.col("is_counted") | complete)
-    is_infeed = pl.col("category").str.starts_with("InfeedEnqueue")
-    starts, durations = (
-        pl.col(name).sort_by("end_ps").filter(is_infeed.sort_by("end_ps"))
-        for name in ("start_ps", "duration_ps")
-    )
+    is_infeed = pl.col("category").str.starts_with("InfeedEnqueue").sort_by("end_ps")
+    starts = pl.col("start_ps").sort_by("end_ps").filter(is_infeed)
+    durations = pl.col("duration_ps").sort_by("end_ps").filter(is_infeed)
+    first_to_last = (starts.last() - starts.first()).fill_null(0).clip(0)
     return (
         ran.group_by("line")
         .agg(
             op_time_ps=exact_sum("self_time_ps"),
             span_ps=pl.col("end_ps").max() - pl.col("start_ps").min(),
             total_host_infeed_enq_duration_ps=durations.sum() - durations.last().fill_null(0),
-            total_host_infeed_enq_start_timestamp_ps_diff=(starts.last() - starts.first())
-            .fill_null(0)
-            .clip(0),
+            total_host_infeed_enq_start_timestamp_ps_diff=first_to_last,
         )
         .with_columns(total_time_ps=pl.max_horizontal("span_ps", "op_time_ps"))
     )
@@ -87,57 +88,85 @@ def _chips(shard: Shard) -> pl.Series:
     return planes.select(chip=pl.when(pl.col("id").is_null()).then("plane_row").otherwise(first)).to_series()
 
 
-def duty_cycles(shard: Shard) -> pl.DataFrame:
-    """Per chip, its planes and XProf's busy and idle time, by the events' own clock."""
-    space, lines, chips = shard.space, layout.lines(shard), _chips(shard)
+def _entry_duties(shard: Shard) -> Array:
+    """Per metadata entry, the duty that its category gives an op."""
+    space = shard.space
     category = stat_columns.column(space.metadata_stats, "hlo_category", slice(0, space.metadata.height))
-    is_on_duty = ~category.is_in(_OFF_DUTY).fill_null(False).to_numpy()
-    is_call = (category == "custom-call").fill_null(False).to_numpy()
-    on_tpu, chip_of_line = pl.col("core_type").str.ends_with("_CORE"), chips.gather(lines["plane_row"])
+    duties = {"custom-call": _UNSURE, **dict.fromkeys(_OFF_DUTY, _OFF)}
+    return category.replace_strict(duties, default=_SURE, return_dtype=pl.Int8).to_numpy()
 
-    def of_batch(line: str, rows: Rows) -> pl.DataFrame:
-        """Per chip, the `span` of these events, and when they are `busy`, and `sure` to be."""
-        starts, durations = layout.own_times(shard, rows)
-        ends, only = starts + durations, layout.only_line(space, rows)
-        busy = sure = np.full(len(starts), line.endswith("Ops"))
-        if line == "XLA Ops":
-            busy = is_on_duty[space.events.metadata[rows]]
-            calls, sure = np.flatnonzero(is_call[space.events.metadata[rows]]), busy.copy()
-            counts = (event_data.stat(shard, name, subset(rows, calls)) for name in ("flops", "model_flops"))
-            sure[calls] = np.maximum(*(each.fill_null(0).to_numpy() for each in counts)) > 0
-        events = pl.DataFrame({"start_ps": starts, "end_ps": ends})
-        if only is None:
-            events, by = events.with_columns(chip=chip_of_line.gather(space.line_of(rows))), ["chip"]
-            parts = {"span": events.group_by(by).agg(SPAN)}
-        else:  # a long line, which is much faster without groups
-            parts, by = {"span": events.select(SPAN)}, []
-        parts["busy"] = intervals.union(events.filter(busy), by)
-        parts["sure"] = intervals.union(events.filter(sure), by) if (busy != sure).any() else parts["busy"]
-        chip = pl.col("chip") if only is None else pl.lit(chip_of_line[only], chips.dtype)
-        return pl.concat(
-            each.with_columns(chip=chip).select("chip", "start_ps", "end_ps", kind=pl.lit(kind))
-            for kind, each in parts.items()
-        )
+
+def _duties(shard: Shard, line: str, rows: Rows, entry_duties: Array) -> Array:
+    """The duty of each of these events, whose lines have this name."""
+    if line != "XLA Ops":
+        return np.full(row_count(rows), _SURE if line == "Sparse Core Ops" else _OFF, np.int8)
+    duties = entry_duties.take(shard.space.events.metadata[rows])
+    if len(calls := np.flatnonzero(duties == _UNSURE)):
+        for name in ("flops", "model_flops"):
+            flops = event_data.stat(shard, name, subset(rows, calls)).fill_null(0).to_numpy()
+            duties[calls[flops > 0]] = _SURE
+    return duties
+
+
+def _stretches(shard: Shard, rows: Rows, duties: Array) -> Array:
+    """The stretches of time that these events cover, as an array with a row per name of `_STRETCH`.
+
+    Each line gives its whole span under the duty `_OFF`, and the union of its events under each other duty.
+    """
+    starts, durations = layout.own_times(shard, rows)
+    ends, (cuts, lines) = starts + durations, layout.line_runs(shard.space, rows)
+    spans = np.minimum.reduceat(starts, cuts), np.maximum.reduceat(ends, cuts)
+    found = [np.stack([np.full(len(lines), _OFF), lines, *spans])]
+    if len(lines) > 1:
+        apart_starts, apart_ends = sweep.separate(shard.space.line_of(rows), starts, ends)
+    else:
+        apart_starts, apart_ends = starts, ends
+    for duty in (_UNSURE, _SURE):
+        chosen = np.flatnonzero(duties == duty)
+        first, last = sweep.islands(apart_starts[chosen], apart_ends[chosen])
+        first, last = chosen[first], chosen[last]
+        on_lines = lines[np.searchsorted(cuts, first, "right") - 1]
+        found.append(np.stack([np.full(len(first), duty), on_lines, starts[first], ends[last]]))
+    return np.concatenate(found, axis=1)
+
+
+def duty_cycles(shard: Shard) -> pl.DataFrame:
+    """Per chip, its planes as `plane_row`, and XProf's busy and idle times, by the events' own clock."""
+    lines, on_tpu = layout.lines(shard), pl.col("core_type").str.ends_with("_CORE")
+    chip_of_line, entry_duties = _chips(shard).gather(lines["plane_row"]), _entry_duties(shard)
+
+    def of_batch(line_and_rows: tuple[str, Rows]) -> Array:
+        line, rows = line_and_rows
+        return _stretches(shard, rows, _duties(shard, line, rows, entry_duties))
 
     work = [
         (line, rows)
         for line in _DUTY_LINES
         for rows in event_data.kept_batches(shard, on_tpu & (pl.col("line") == line))
     ]
-    found = pl.concat(in_threads(lambda each: of_batch(*each), work or [("", np.empty(0, np.int64))]))
-    planes = lines.with_columns(chip=chip_of_line).filter(on_tpu, pl.col("events") > 0)
-    result = planes.group_by("chip").agg(pl.col("plane_row").unique())
-    result = result.join(found.filter(kind="span").group_by("chip").agg(SPAN), on="chip", how="left")
-    result = result.with_columns(pl.col("start_ps", "end_ps").fill_null(0))
-    for kind, suffix in (("busy", "ps"), ("sure", "high_confidence_ps")):
-        time = intervals.covered(result, found.filter(kind=kind), "chip")["covered_ps"]
-        rest = pl.col("end_ps") - pl.col("start_ps") - time
-        result = result.with_columns(time.alias(f"busy_time_{suffix}"), rest.alias(f"idle_time_{suffix}"))
-    return result.drop("chip", "start_ps", "end_ps")
+    columns = np.concatenate([np.empty((len(_STRETCH), 0), np.int64), *in_threads(of_batch, work)], axis=1)
+    found = pl.DataFrame(dict(zip(_STRETCH, columns, strict=True)))
+    found = found.with_columns(chip_of_line.gather(found["line_row"]))
+    chips = (
+        lines.with_columns(chip_of_line)
+        .filter(on_tpu, pl.col("events") > 0)
+        .group_by("chip")
+        .agg(pl.col("plane_row").unique())
+        .join(found.filter(duty=_OFF).group_by("chip").agg(SPAN), on="chip", how="left")
+        .with_columns(pl.col("start_ps", "end_ps").fill_null(0))
+    )
+    for least, suffix in ((_UNSURE, "ps"), (_SURE, "high_confidence_ps")):
+        busy = intervals.covered(chips, found.filter(pl.col("duty") >= least), "chip")["covered_ps"]
+        idle = pl.col("end_ps") - pl.col("start_ps") - busy
+        chips = chips.with_columns(busy.alias(f"busy_time_{suffix}"), idle.alias(f"idle_time_{suffix}"))
+    return chips.drop("chip", "start_ps", "end_ps")
 
 
 def precision_times(shard: Shard) -> tuple[int, int]:
-    """Time of 16-bit and of 32-bit GPU kernels in steps. A step's devices are unioned; 16 bits win."""
+    """The time of 16-bit and of 32-bit GPU kernels within steps.
+
+    Kernels of one step that overlap count once, on whichever devices, and as 16-bit if any of them is.
+    """
     rows = event_data.having(shard, "correlation_id", layout.events_of(shard, "GPU", "ops"))
     rows = shard.kept_of(rows)
     if not len(rows):
@@ -147,10 +176,8 @@ def precision_times(shard: Shard) -> tuple[int, int]:
     steps = event_data.own_stat(shard, "group_id", rows).zip_with(is_grouped, annotated)
     if not steps.count():
         return 0, 0
-    name, shapes = (
-        pl.lit(event_data.stored_names(shard, rows).fill_null("")),
-        pl.lit(event_data.own_stat(shard, "shape", rows, pl.String).fill_null("")),
-    )
+    name = pl.lit(event_data.stored_names(shard, rows).fill_null(""))
+    shapes = pl.lit(event_data.own_stat(shard, "shape", rows, pl.String).fill_null(""))
     is_half = (
         pl.when(shapes == "").then(name.str.contains("half|fp16")).otherwise(shapes.str.contains("half"))
     )

@@ -1,4 +1,4 @@
-"""Between frames and OpMetricsDb messages. These loop over ops, never over events."""
+"""Converting between frames and OpMetricsDb messages, and adding messages up."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,8 +16,9 @@ UINT64_MAX, _UINT32_MAX = 2**64 - 1, 2**32 - 1
 _SOURCE = {"source_file": "file_name", "source_line": "line_number", "source_stack": "stack_frame"}
 _ACCESS = {"operation_type": pl.String, "memory_space": pl.UInt64, "bytes_accessed": pl.UInt64}
 _TIMES = ["time_ps", "self_time_ps", "min_time_ps", "normalized_time_ps", "dma_stall_ps"]
+_TEXTS = ["category", "long_name", "provenance", "deduplicated_name"]
 _PLAIN: dict[str, DType] = {
-    **dict.fromkeys(["name", "category", "long_name", "provenance", "deduplicated_name"], pl.String),
+    **dict.fromkeys(["name", *_TEXTS], pl.String),
     **dict.fromkeys(["hlo_module_id", "fingerprint"], pl.UInt64),
     **dict.fromkeys(
         ["occurrences", "num_cores", *_TIMES, "bytes_accessed", "computation_primitive_size"], pl.Int64
@@ -29,7 +30,10 @@ _OPTIONAL: dict[str, DType] = {
     "stable_op_id": pl.Int64,
 }
 _FLOPS = ("flops", "model_flops")
+_SUMMED = ("time_ps", "self_time_ps", "normalized_time_ps", "dma_stall_ps", "bytes_accessed", *_FLOPS)
 _NESTED = ("children", "layout")
+_BREAKDOWN = "memory_accessed_breakdown"
+_CORE_TYPES = {OpMetrics.TENSOR_CORE: "TENSOR_CORE", OpMetrics.SPARSE_CORE: "SPARSE_CORE"}
 _DB_TOTALS = [field.name for field in OpMetricsDb.DESCRIPTOR.fields if not field.message_type]
 _PRECISION = ("compute_16bit_ps", "compute_32bit_ps")
 _SCHEMA = pl.Schema(
@@ -41,7 +45,7 @@ _SCHEMA = pl.Schema(
         "source_file": pl.String,
         "source_line": pl.Int64,
         "source_stack": pl.String,
-        "memory_accessed_breakdown": pl.List(pl.Struct(_ACCESS)),
+        _BREAKDOWN: pl.List(pl.Struct(_ACCESS)),
         **dict.fromkeys(_NESTED, pl.Binary),
     }
 )
@@ -79,13 +83,11 @@ def _row(op: OpMetrics) -> dict[str, Any]:
     row |= {name: getattr(op, name) for name in _OPTIONAL if op.HasField(name)}
     row |= {name + suffix: float(getattr(op, name + suffix)) for name in _FLOPS for suffix in ("", "_v2")}
     row |= {name: getattr(op, name).SerializeToString() for name in _NESTED if op.HasField(name)}
-    row["core_type"] = {OpMetrics.TENSOR_CORE: "TENSOR_CORE", OpMetrics.SPARSE_CORE: "SPARSE_CORE"}.get(
-        op.core_type
-    )
+    row["core_type"] = _CORE_TYPES.get(op.core_type)
     if op.HasField("source_info"):
         row |= {name: getattr(op.source_info, field) or None for name, field in _SOURCE.items()}
         row["source_line"] = op.source_info.line_number
-    row["memory_accessed_breakdown"] = [
+    row[_BREAKDOWN] = [
         {
             "operation_type": {1: "READ", 2: "WRITE"}.get(each.operation_type),
             "memory_space": each.memory_space,
@@ -113,9 +115,8 @@ def to_op_metrics_db(frame: pl.DataFrame, *, total_time_ps: int | None = None) -
         raise UsageError(
             f"an OpMetricsDb holds one run; filter to one of: {', '.join(frame['run'].unique().sort())}"
         )
-    db = OpMetricsDb()
     try:
-        add_rows(db, frame)
+        db = of_rows(frame)
     except (TypeError, ValueError, DecodeError, pl.exceptions.PolarsError) as error:
         raise UsageError(f"the frame does not fit an OpMetricsDb: {str(error).splitlines()[0]}") from None
     if "db_total_time_ps" in frame.columns and frame.height and total_time_ps is None:
@@ -126,9 +127,8 @@ def to_op_metrics_db(frame: pl.DataFrame, *, total_time_ps: int | None = None) -
     idle = [op for op in db.metrics_db if op.name == IDLE]
     ops = [op for op in db.metrics_db if op.name != IDLE]
     if any(op.core_type == OpMetrics.TENSOR_CORE for op in ops):
-        ops = [
-            op for op in ops if op.core_type != OpMetrics.SPARSE_CORE
-        ]  # that time runs beside the TensorCore's
+        # A SparseCore runs beside its TensorCore, so its time does not add to the total.
+        ops = [op for op in ops if op.core_type != OpMetrics.SPARSE_CORE]
     op_time, idle_time = sum(op.self_time_ps for op in ops), sum(op.self_time_ps for op in idle)
     for op in idle:
         db.metrics_db.remove(op)
@@ -145,101 +145,82 @@ def close(db: OpMetricsDb, op_time_ps: int, total_time_ps: int) -> None:
     db.metrics_db.add(name=IDLE, category=IDLE, time_ps=idle, self_time_ps=idle)
 
 
-def add_rows(db: OpMetricsDb, frame: pl.DataFrame) -> list[OpMetrics]:
-    """Append an op per row. `flops` may be Int128, and is then exact."""
-    present = set(frame.columns)
-    columns = [pl.col(name) for name in (*_PLAIN, *_OPTIONAL, "memory_accessed_breakdown") if name in present]
-    for name in present.intersection(_FLOPS):
-        columns.append(pl.col(name).cast(pl.Int128, strict=False).clip(0, UINT64_MAX).cast(pl.UInt64))
-        columns.append(
-            pl.col(f"{name}_v2" if f"{name}_v2" in present else name).cast(pl.Float64).alias(f"{name}_v2")
-        )
-    if "core_type" in present:
-        columns.append(
-            pl.when(pl.col("core_type").is_in(["TENSOR_CORE", "SPARSE_CORE"])).then(pl.col("core_type"))
-        )
-    if source := {field: name for name, field in _SOURCE.items() if name in present}:
-        has_source = pl.any_horizontal(pl.col(name).is_not_null() for name in source.values())
-        columns.append(
-            pl.when(has_source)
-            .then(pl.struct(pl.col(name).alias(field) for field, name in source.items()))
-            .alias("source_info")
-        )
-    fields = frame.select(columns).with_columns(
-        pl.col(name).cast(pl.Int64).clip(0, _UINT32_MAX) for name in present & {"occurrences"}
-    )
-    fields = fields.select(column.name for column in fields if column.count())
-    ops = (
-        [db.metrics_db.add(**row) for row in fields.to_dicts()]
-        if fields.width
-        else [db.metrics_db.add() for _ in range(frame.height)]
-    )
-    for name in present.intersection(_NESTED):
-        for op, data in zip(ops, frame[name], strict=True):
+def of_rows(frame: pl.DataFrame) -> OpMetricsDb:
+    """A database with an op per row, and no totals yet. `flops` may be Int128, and is then exact."""
+    fields = frame.select(**_fields(set(frame.columns)))
+    # Polars gives Python values twice as fast by the column as by the row.
+    columns = {each.name: each.to_list() for each in fields if each.count() or each.name == "name"}
+    rows = zip(*columns.values(), strict=True)
+    db = OpMetricsDb(metrics_db=[dict(zip(columns, row, strict=True)) for row in rows])
+    for name in set(frame.columns).intersection(_NESTED):
+        for op, data in zip(db.metrics_db, frame[name], strict=True):
             if data is not None:
                 getattr(op, name).SetInParent()
                 getattr(op, name).MergeFromString(data)
-    return ops
+    return db
 
 
-def add_accesses(op: OpMetrics, accesses: Iterable[tuple[Any, int, int]]) -> None:
-    """Add (operation type, memory space, bytes) to an op's breakdown."""
-    known = {(each.operation_type, each.memory_space): each for each in op.memory_accessed_breakdown}
-    for operation, space, size in accesses:
-        if (operation, space) not in known:
-            known[operation, space] = op.memory_accessed_breakdown.add(
-                operation_type=operation, memory_space=space
-            )
-        known[operation, space].bytes_accessed = min(
-            known[operation, space].bytes_accessed + size, UINT64_MAX
-        )
+def _fields(present: set[str]) -> dict[str, pl.Expr]:
+    """The fields of an OpMetrics that these columns can fill, but for those that are kept serialized."""
+    fields = {name: pl.col(name) for name in (*_PLAIN, *_OPTIONAL, _BREAKDOWN) if name in present}
+    if "occurrences" in present:
+        fields["occurrences"] = pl.col("occurrences").cast(pl.Int64).clip(0, _UINT32_MAX)
+    for name in present.intersection(_FLOPS):
+        fields[name] = as_uint64(pl.col(name).cast(pl.Int128, strict=False))
+        fields[f"{name}_v2"] = pl.col(f"{name}_v2" if f"{name}_v2" in present else name).cast(pl.Float64)
+    if "core_type" in present:
+        fields["core_type"] = pl.when(pl.col("core_type").is_in(list(_CORE_TYPES.values()))).then("core_type")
+    if source := {field: name for name, field in _SOURCE.items() if name in present}:
+        has_source = pl.any_horizontal(pl.col(source.values()).is_not_null())
+        fields["source_info"] = pl.when(has_source).then(pl.struct(**source))
+    return fields
+
+
+def as_uint64(wide: pl.Expr) -> pl.Expr:
+    """An Int128 as the proto holds it: what is out of range becomes the nearest bound."""
+    return wide.clip(0, UINT64_MAX).cast(pl.UInt64)
 
 
 def combine(into: OpMetricsDb, db: OpMetricsDb, *, count_cores: bool) -> None:
-    """Add one database to another, as XProf combines devices."""
-    for name in _DB_TOTALS:
-        setattr(into, name, min(getattr(into, name) + getattr(db, name), UINT64_MAX))
-    for name in _PRECISION if db.HasField("precision_stats") else ():
-        setattr(
-            into.precision_stats,
-            name,
-            getattr(into.precision_stats, name) + getattr(db.precision_stats, name),
-        )
+    """Add one database to another, as XProf combines devices. Without `count_cores`, new ops have none."""
+    _add_fields(into, db, _DB_TOTALS)
+    if db.HasField("precision_stats"):
+        _add_fields(into.precision_stats, db.precision_stats, _PRECISION)
     known = {(op.hlo_module_id, op.name): op for op in into.metrics_db}
     for op in db.metrics_db:
         if (total := known.get((op.hlo_module_id, op.name))) is None:
             total = known[op.hlo_module_id, op.name] = into.metrics_db.add()
             total.CopyFrom(op)
             total.ClearField("children")
-            total.num_cores *= count_cores
+            total.ClearField("num_cores")
         else:
-            total.min_time_ps = min(total.min_time_ps, op.min_time_ps)
-            total.num_cores += op.num_cores * count_cores
-            total.occurrences = min(total.occurrences + op.occurrences, _UINT32_MAX)
-            total.is_eager |= op.is_eager
-            for name in ("category", "long_name", "provenance", "deduplicated_name"):
-                setattr(total, name, getattr(total, name) or getattr(op, name))
-            for name in (
-                "time_ps",
-                "self_time_ps",
-                "normalized_time_ps",
-                "dma_stall_ps",
-                "bytes_accessed",
-                *_FLOPS,
-            ):
-                setattr(total, name, min(getattr(total, name) + getattr(op, name), UINT64_MAX))
-            for name in (
-                "flops_v2",
-                "model_flops_v2",
-                *(["vdd_energy_j"] if op.HasField("vdd_energy_j") else []),
-            ):
-                setattr(total, name, getattr(total, name) + getattr(op, name))
-            add_accesses(
-                total,
-                (
-                    (each.operation_type, each.memory_space, each.bytes_accessed)
-                    for each in op.memory_accessed_breakdown
-                ),
-            )
+            _add_op(total, op)
+        if count_cores:
+            total.num_cores += op.num_cores
         if op.children.metrics_db:
             combine(total.children, op.children, count_cores=count_cores)
+
+
+def _add_fields(total: Message, other: Message, names: Iterable[str]) -> None:
+    for name in names:
+        setattr(total, name, min(getattr(total, name) + getattr(other, name), UINT64_MAX))
+
+
+def _add_op(total: OpMetrics, op: OpMetrics) -> None:
+    """Add an op to its total, leaving out its cores and its children."""
+    _add_fields(total, op, _SUMMED)
+    total.occurrences = min(total.occurrences + op.occurrences, _UINT32_MAX)
+    total.min_time_ps = min(total.min_time_ps, op.min_time_ps)
+    total.flops_v2 += op.flops_v2
+    total.model_flops_v2 += op.model_flops_v2
+    if op.HasField("vdd_energy_j"):
+        total.vdd_energy_j += op.vdd_energy_j
+    total.is_eager |= op.is_eager
+    for name in _TEXTS:
+        setattr(total, name, getattr(total, name) or getattr(op, name))
+    accesses = {(each.operation_type, each.memory_space): each for each in total.memory_accessed_breakdown}
+    for each in op.memory_accessed_breakdown:
+        if (known := accesses.get((each.operation_type, each.memory_space))) is not None:
+            _add_fields(known, each, ["bytes_accessed"])
+        else:
+            total.memory_accessed_breakdown.append(each)
