@@ -82,6 +82,14 @@ def cost(text, *operands, columns=("flops", "bytes_accessed")):
             None,
             (5 * 48, 5 * 6 * 96),
         ),
+        *(
+            (
+                f'f32[4,6] while(x), condition=always, body=twice, backend_config={{"known_trip_count":{known}}}',
+                None,
+                expected,
+            )
+            for known, expected in [("{}", (0, 0)), ('{"n":"-1"}', (None, None))]
+        ),
         ("f32[4,6] while(x), condition=always, body=twice", None, (None, None)),
         ('f32[4,6] custom-call(x), custom_call_target="mine"', None, (None, 2 * 96)),
         ('f32[4,5] custom-call(x, y), custom_call_target="__cublas$gemm"', "f32[6,5]", (None, None)),

@@ -158,6 +158,41 @@ def test_the_nesting_limit_can_be_raised():
     assert rows(found.op_metrics(), "category", "flops") == [("call", 1)]
 
 
+NESTED_FUSIONS = """HloModule m
+inner { a = f32[4] parameter(0)
+  ROOT neg = f32[4] negate(a) }
+outer { b = f32[4] parameter(0)
+  fusion.2 = f32[4] fusion(b), kind=kLoop, calls=inner
+  ROOT sum = f32[4] add(fusion.2, b) }
+ENTRY main { x = f32[4] parameter(0)
+  ROOT fusion.1 = f32[4] fusion(x), kind=kOutput, calls=outer }"""
+
+
+def calls_itself(module):
+    module.computations[1].instructions[1].called_computation_ids[0] = module.computations[1].id
+
+
+@pytest.mark.parametrize(
+    ("change", "tree"),
+    [
+        (lambda module: None, {"fusion.2": {"neg": {}}, "sum": {}}),
+        (calls_itself, {"fusion.2": {"fusion.2": {}, "sum": {}}, "sum": {}}),
+        (dangling, {}),
+        (lambda module: module.Clear(), {}),
+    ],
+    ids=["sound", "cycle", "dangling", "empty"],
+)
+def test_the_children_of_a_fusion_come_without_indexing_the_program(monkeypatch, change, tree):
+    def children(op):
+        return {each.name: children(each) for each in op.children.metrics_db}
+
+    core = spaces.tpu(spaces.op("fusion.1", 0, 5, meta={"program_id": 1}))
+    found = profile(core, programs({1: changed(change, NESTED_FUSIONS)}))
+    monkeypatch.delattr(parsing.Module, "__init__")
+    fusion, _idle = found.op_metrics_db().metrics_db
+    assert (fusion.time_ps, children(fusion)) == (5, tree)
+
+
 def test_programs_are_parsed_once_and_only_when_needed(monkeypatch):
     parsed, module = [], parsing.Module
     monkeypatch.setattr(parsing, "Module", lambda *arguments: parsed.append(1) or module(*arguments))

@@ -366,6 +366,19 @@ def test_a_database_survives_the_trip_through_a_frame():
         xf.from_op_metrics_db(b"\xff")
 
 
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"time_ps": ["long", "short"]}, "does not fit"),
+        ({"db_total_time_ps": [-1, -1]}, "does not fit"),
+        ({"run": ["a", None]}, "holds one run"),
+    ],
+)
+def test_a_frame_that_is_no_database_is_refused(columns, message):
+    with pytest.raises(xf.UsageError, match=message):
+        xf.to_op_metrics_db(pl.DataFrame({"name": ["a", "b"], **columns}))
+
+
 def test_op_metrics_as_a_database():
     db = xf.to_op_metrics_db(profile(tpu(*OPS)).op_metrics(), total_time_ps=130)
     assert [(each.name, each.self_time_ps, each.flops) for each in db.metrics_db] == [

@@ -22,7 +22,7 @@ def is_attention(instruction: Instruction) -> bool:
 
 
 def flops(call: Instruction, config: bytes) -> Flops | None:
-    """None where the configuration lacks a size, or the lengths of the sequences are only in the data."""
+    """The FLOPs of a call; None if its configuration lacks a size, or only the data has the lengths."""
     target = call.proto.custom_call_target
     try:
         sizes = _of_cudnn(call, config) if target.startswith(_CUDNN_CALLS) else _of_engine(config)
@@ -40,7 +40,7 @@ def flops(call: Instruction, config: bytes) -> Flops | None:
 def _pairs(queries: int, keys: int, first: int | None, last: int | None) -> float:
     """The area of the score matrix between two diagonals, so that a causal mask leaves exactly half.
 
-    A diagonal is a key's position minus its query's. None is no limit.
+    A diagonal is a key's position minus its query's. `first` or `last` is None where there is no limit.
     """
 
     def left_of(diagonal: int) -> float:
@@ -53,7 +53,7 @@ def _pairs(queries: int, keys: int, first: int | None, last: int | None) -> floa
 
 
 def _of_engine(config: bytes) -> tuple[float, float, float] | None:
-    """The pairs of a query and a key over all heads, and the sizes of a key and of a value."""
+    """For Transformer Engine, the query-key pairs over all heads, and the sizes of a key and of a value."""
     given = {name.decode(): int(value) for name, value in _INTEGER_ATTRIBUTE.findall(config)}
     if given.get("max_segments_per_seq", 1) > 1:
         return None
@@ -70,6 +70,7 @@ def _of_engine(config: bytes) -> tuple[float, float, float] | None:
 
 
 def _of_cudnn(call: Instruction, config: bytes) -> tuple[float, float, float] | None:
+    """What `_of_engine` gives, for cuDNN."""
     given = json.loads(config)
     given = given.get("cudnn_fmha_backend_config", given)
     if int(given.get("max_seg_per_batch", 1)) > 1 or given.get("is_paged_attention"):

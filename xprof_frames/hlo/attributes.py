@@ -10,9 +10,9 @@ from xprof_frames.hlo.shape import numbered
 Attributes = Iterator[tuple[str, str]]
 
 _WITH_DIMENSIONS = frozenset({"broadcast", "concatenate", "reduce", "reverse", "transpose", "sort", "map"})
-_CALLEE_ROLES = {"while": ("body", "condition"), "select-and-scatter": ("select", "scatter")}
 _API_VERSIONS = {0: "UNSPECIFIED", 2: "STATUS_RETURNING", 3: "STATUS_RETURNING_UNIFIED", 4: "TYPED_FFI"}
 _PRECISIONS = {0: "default", 1: "high", 2: "highest"}
+_REPLICATED, _MAXIMAL, _TUPLE, _TILED, _MANUAL = range(5)  # the types of an OpSharding
 _GROUPED = (
     "all-reduce",
     "all-gather",
@@ -23,8 +23,12 @@ _GROUPED = (
 )
 
 
-def _braces(values: Iterable[object]) -> str:
-    return "{" + ",".join(map(str, values)) + "}"
+def _commas(values: Iterable[object]) -> str:
+    return ",".join(map(str, values))
+
+
+def _braces(values: Iterable[object], separator: str = ",") -> str:
+    return "{" + separator.join(map(str, values)) + "}"
 
 
 def _lists(message: Any, *names: str, always: bool = False) -> Attributes:
@@ -35,12 +39,14 @@ def _lists(message: Any, *names: str, always: bool = False) -> Attributes:
 
 
 def _flags(proto: Any, *names: str) -> Attributes:
+    """Those of these boolean fields that are set."""
     return ((name, "true") for name in names if getattr(proto, name))
 
 
 def _window(proto: Any) -> Attributes:
-    dims = proto.window.dimensions
-    parts = {
+    if not (dims := proto.window.dimensions):
+        return
+    parts = {  # the values per dimension, and the default that goes unprinted
         "size": ([each.size for each in dims], None),
         "stride": ([each.stride for each in dims], 1),
         "pad": ([f"{each.padding_low}_{each.padding_high}" for each in dims], "0_0"),
@@ -53,28 +59,30 @@ def _window(proto: Any) -> Attributes:
         for key, (values, usual) in parts.items()
         if any(v != usual for v in values)
     ]
-    if dims:
-        yield "window", "{" + " ".join(shown) + "}"
+    yield "window", _braces(shown, " ")
+
+
+def _labels(spatial: Iterable[int], **lettered: int) -> str:
+    """A character per axis, such as `b01f`. The spatial axes are numbered."""
+    labels = {axis: str(number) for number, axis in enumerate(spatial)}
+    labels |= {axis: letter for letter, axis in lettered.items()}
+    return "".join(labels[axis] for axis in sorted(labels))
 
 
 def _convolution(proto: Any) -> Attributes:
-    def labels(spatial: Iterable[int], **named: int) -> str:
-        places = {axis: str(number) for number, axis in enumerate(spatial)} | {
-            axis: key for key, axis in named.items()
-        }
-        return "".join(places[axis] for axis in sorted(places))
-
     yield from _window(proto)
     if proto.HasField("convolution_dimension_numbers"):
         n = proto.convolution_dimension_numbers
-        image = labels(n.input_spatial_dimensions, b=n.input_batch_dimension, f=n.input_feature_dimension)
-        kernel = labels(
+        image = _labels(n.input_spatial_dimensions, b=n.input_batch_dimension, f=n.input_feature_dimension)
+        kernel = _labels(
             n.kernel_spatial_dimensions,
             i=n.kernel_input_feature_dimension,
             o=n.kernel_output_feature_dimension,
         )
-        output = labels(n.output_spatial_dimensions, b=n.output_batch_dimension, f=n.output_feature_dimension)
-        yield "dim_labels", f"{image}_{kernel}->{output}"
+        result = _labels(
+            n.output_spatial_dimensions, b=n.output_batch_dimension, f=n.output_feature_dimension
+        )
+        yield "dim_labels", f"{image}_{kernel}->{result}"
     for name in ("feature_group_count", "batch_group_count"):
         if getattr(proto, name) > 1:
             yield name, str(getattr(proto, name))
@@ -130,23 +138,19 @@ def _scatter(proto: Any) -> Attributes:
 
 
 def _slice(proto: Any) -> Attributes:
-    has_strides = any(each.stride != 1 for each in proto.slice_dimensions)
-    bounds = (
-        f"[{each.start}:{each.limit}{f':{each.stride}' * has_strides}]" for each in proto.slice_dimensions
-    )
-    yield "slice", "{" + ", ".join(bounds) + "}"
+    dims = proto.slice_dimensions
+    if any(each.stride != 1 for each in dims):
+        yield "slice", _braces((f"[{each.start}:{each.limit}:{each.stride}]" for each in dims), ", ")
+    else:
+        yield "slice", _braces((f"[{each.start}:{each.limit}]" for each in dims), ", ")
 
 
 def _pad(proto: Any) -> Attributes:
     dims = proto.padding_config.dimensions
-    has_interior = any(each.interior_padding for each in dims)
-    yield (
-        "padding",
-        "x".join(
-            f"{d.edge_padding_low}_{d.edge_padding_high}{f'_{d.interior_padding}' * has_interior}"
-            for d in dims
-        ),
-    )
+    pads = [f"{each.edge_padding_low}_{each.edge_padding_high}" for each in dims]
+    if any(each.interior_padding for each in dims):
+        pads = [f"{edges}_{each.interior_padding}" for edges, each in zip(pads, dims, strict=True)]
+    yield "padding", "x".join(pads)
 
 
 def _compare(proto: Any) -> Attributes:
@@ -155,10 +159,11 @@ def _compare(proto: Any) -> Attributes:
         yield "type", proto.comparison_type
 
 
-def _iota_list(dims: Iterable[int], reshape: Iterable[int], permutation: Iterable[int]) -> str:
+def _iota(reshape: Iterable[int], permutation: Iterable[int]) -> str:
+    """Device ids that count up, are reshaped and then transposed, such as `[2,4]T(1,0)`."""
     order = list(permutation)
-    transposed = f"T({','.join(map(str, order))})" if order != sorted(order) else ""
-    return f"[{','.join(map(str, dims))}]<=[{','.join(map(str, reshape))}]{transposed}"
+    transposed = f"T({_commas(order)})" if order != sorted(order) else ""
+    return f"[{_commas(reshape)}]{transposed}"
 
 
 def _mesh_groups(groups: Any) -> str:
@@ -167,9 +172,9 @@ def _mesh_groups(groups: Any) -> str:
         name = mesh.axes[each.mesh_axis_index].name if 0 <= each.mesh_axis_index < len(mesh.axes) else ""
         part = each.sub_axis_info
         used.append(f"'{name}':({part.pre_size}){part.size}" if part.size else f"'{name}'")
-    ids = ",".join(map(str, mesh.device_ids))
+    ids = _commas(mesh.device_ids)
     if (iota := mesh.iota_transform).reshape_dims:
-        ids = _iota_list([], iota.reshape_dims, iota.transpose_perm).removeprefix("[]<=")
+        ids = _iota(iota.reshape_dims, iota.transpose_perm)
     axes = ",".join(f"'{axis.name}'={axis.size}" for axis in mesh.axes)
     order = f", device_ids=({ids})" if ids else ""
     return f"mesh[{axes}]{order} {_braces(used)}"
@@ -182,8 +187,8 @@ def _replica_groups(proto: Any) -> str:
         else proto.collective_device_list.iota_replica_group_list
     )
     if iota.num_devices_per_group:
-        dims = iota.num_replica_groups, iota.num_devices_per_group
-        return _iota_list(dims, iota.iota_reshape_dims, iota.iota_transpose_perm)
+        devices = _iota(iota.iota_reshape_dims, iota.iota_transpose_perm)
+        return f"[{iota.num_replica_groups},{iota.num_devices_per_group}]<={devices}"
     if proto.HasField("mesh_axes_replica_group_list"):
         return _mesh_groups(proto.mesh_axes_replica_group_list)
     groups = proto.replica_groups or proto.collective_device_list.replica_groups
@@ -200,20 +205,25 @@ def _collective(proto: Any) -> Attributes:
         yield from _lists(proto, "dimensions")
 
 
+def _permute_or_transfer(proto: Any) -> Attributes:
+    if pairs := proto.source_target_pairs:
+        yield "source_target_pairs", _braces(_braces((each.source, each.target)) for each in pairs)
+    if proto.HasField("cross_program_prefetch_index"):
+        yield "cross_program_prefetch_index", str(proto.cross_program_prefetch_index)
+    yield from _flags(proto, "is_host_transfer")
+
+
 def _sharding(sharding: Any) -> str:
-    if sharding.type == 2:
+    if sharding.type == _TUPLE:
         return "{" + numbered(list(map(_sharding, sharding.tuple_shardings))) + "}"
-    if sharding.type == 3:
-        dims = sharding.tile_assignment_dimensions
-        listed = f"[{','.join(map(str, dims))}]{','.join(map(str, sharding.tile_assignment_devices))}"
-        devices = (
-            _iota_list(dims, sharding.iota_reshape_dims, sharding.iota_transpose_perm)
-            if sharding.iota_reshape_dims
-            else listed
-        )
-        return f"{{devices={devices}{' last_tile_dim_replicate' * sharding.replicate_on_last_tile_dim}}}"
-    maximal = f"maximal device={','.join(map(str, sharding.tile_assignment_devices))}"
-    return "{" + {0: "replicated", 1: maximal, 4: "manual"}.get(sharding.type, "unknown") + "}"
+    devices = _commas(sharding.tile_assignment_devices)
+    if sharding.type == _TILED:
+        if sharding.iota_reshape_dims:
+            devices = "<=" + _iota(sharding.iota_reshape_dims, sharding.iota_transpose_perm)
+        replicated = " last_tile_dim_replicate" if sharding.replicate_on_last_tile_dim else ""
+        return f"{{devices=[{_commas(sharding.tile_assignment_dimensions)}]{devices}{replicated}}}"
+    texts = {_REPLICATED: "replicated", _MAXIMAL: f"maximal device={devices}", _MANUAL: "manual"}
+    return "{" + texts.get(sharding.type, "unknown") + "}"
 
 
 def _aliasing(proto: Any) -> Attributes:
@@ -222,15 +232,15 @@ def _aliasing(proto: Any) -> Attributes:
         for each in proto.output_operand_aliasing
     ]
     if pairs:
-        yield "output_to_operand_aliasing", "{" + ", ".join(pairs) + "}"
+        yield "output_to_operand_aliasing", _braces(pairs, ", ")
 
 
 def _custom_call(proto: Any, module: Outline) -> Attributes:
     yield from _convolution(proto)
     yield "custom_call_target", json.dumps(proto.custom_call_target)
     if proto.constrain_layout:
-        shapes = (str(module.shapes.of(each)) for each in proto.operand_shapes_with_layout)
-        yield "operand_layout_constraints", "{" + ", ".join(shapes) + "}"
+        shapes = map(module.shapes.of, proto.operand_shapes_with_layout)
+        yield "operand_layout_constraints", _braces(shapes, ", ")
     yield from _flags(proto, "custom_call_has_side_effect")
     yield from _aliasing(proto)
     if proto.custom_call_api_version in _API_VERSIONS:
@@ -240,7 +250,7 @@ def _custom_call(proto: Any, module: Outline) -> Attributes:
 _BY_OPCODE: dict[str, Callable[[Any], Iterable[tuple[str, str]]]] = {
     "fusion": lambda proto: [("kind", proto.fusion_kind), *_aliasing(proto)],
     "get-tuple-element": lambda proto: [("index", str(proto.tuple_index))],
-    "iota": lambda proto: [("iota_dimension", ",".join(map(str, proto.dimensions)))],
+    "iota": lambda proto: [("iota_dimension", _commas(proto.dimensions))],
     "dynamic-slice": lambda proto: [("dynamic_slice_sizes", _braces(proto.dynamic_slice_sizes))],
     "reduce-precision": lambda proto: [
         (name, str(getattr(proto, name))) for name in ("exponent_bits", "mantissa_bits")
@@ -262,6 +272,7 @@ _BY_OPCODE: dict[str, Callable[[Any], Iterable[tuple[str, str]]]] = {
 
 
 def attributes_of(instruction: Instruction, module: Outline) -> Attributes:
+    """The name and text of each attribute of an instruction, but for its metadata and `backend_config`."""
     proto, opcode = instruction.proto, instruction.opcode
     if proto.channel_id > 0:
         yield "channel_id", str(proto.channel_id)
@@ -273,47 +284,29 @@ def attributes_of(instruction: Instruction, module: Outline) -> Attributes:
         yield "dimensions", _braces(proto.dimensions)
         yield from _flags(proto, "is_stable")
     elif opcode.startswith(("collective-permute", "send", "recv", "copy-start")):
-        if proto.source_target_pairs:
-            yield (
-                "source_target_pairs",
-                _braces(_braces((each.source, each.target)) for each in proto.source_target_pairs),
-            )
-        if proto.HasField("cross_program_prefetch_index"):
-            yield "cross_program_prefetch_index", str(proto.cross_program_prefetch_index)
-        yield from _flags(proto, "is_host_transfer")
+        yield from _permute_or_transfer(proto)
     if instruction.calls:
         yield from _callees(instruction)
     if proto.HasField("sharding"):
         yield "sharding", _sharding(proto.sharding)
     if proto.frontend_attributes.map:
         pairs = sorted(proto.frontend_attributes.map.items())
-        yield (
-            "frontend_attributes",
-            _braces(f"{key}={value if value.startswith('{') else json.dumps(value)}" for key, value in pairs),
-        )
+        texts = (f"{key}={value if value.startswith('{') else json.dumps(value)}" for key, value in pairs)
+        yield "frontend_attributes", _braces(texts)
     if instruction.predecessors:
-        yield (
-            "control-predecessors",
-            "{" + ", ".join(f"%{each.name}" for each in instruction.predecessors) + "}",
-        )
+        yield "control-predecessors", _braces((f"%{each.name}" for each in instruction.predecessors), ", ")
 
 
 def _callees(instruction: Instruction) -> Iterable[tuple[str, str]]:
     opcode, names = instruction.opcode, [f"%{each.name}" for each in instruction.calls]
-    if opcode in _CALLEE_ROLES:
-        pairs = list(zip(_CALLEE_ROLES[opcode], names, strict=False))
-        return pairs[::-1] if opcode == "while" else pairs
-    if (
-        opcode == "conditional"
-        and instruction.operands
-        and instruction.operands[0].shape.element_type == "pred"
-    ):
-        return zip(("true_computation", "false_computation"), names, strict=False)
-    if opcode in ("conditional", "custom-call"):
-        return [
-            (
-                "branch_computations" if opcode == "conditional" else "called_computations",
-                "{" + ", ".join(names) + "}",
-            )
-        ]
+    if opcode == "while":  # the body is stored first, and printed last
+        return reversed(list(zip(("body", "condition"), names, strict=False)))
+    if opcode == "select-and-scatter":
+        return zip(("select", "scatter"), names, strict=False)
+    if opcode == "conditional":
+        if instruction.operands and instruction.operands[0].shape.element_type == "pred":
+            return zip(("true_computation", "false_computation"), names, strict=False)
+        return [("branch_computations", _braces(names, ", "))]
+    if opcode == "custom-call":
+        return [("called_computations", _braces(names, ", "))]
     return [("calls" if opcode == "fusion" or opcode.startswith("async") else "to_apply", ", ".join(names))]

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -11,21 +12,24 @@ from google.protobuf.message import DecodeError
 from xprof_frames.arrays import INT64_MAX
 from xprof_frames.errors import BadDataError
 from xprof_frames.hlo.heap import Heap, replay
+from xprof_frames.hlo.module import Shapes
 from xprof_frames.hlo.origins import Origins
 from xprof_frames.hlo.shape import Shape
-from xprof_frames.proto.hlo_pb2 import BufferAssignmentProto, HloInstructionProto, HloProto, ShapeProto
+from xprof_frames.proto.hlo_pb2 import BufferAssignmentProto, HloInstructionProto, HloProto
 
-Allocation = BufferAssignmentProto.Allocation
 Detail = Literal["peak", "buffers", "moments"]
 KINDS = ("argument", "output", "temporary", "constant")
+_PARTS = (*KINDS, "total", "padding", "donatable", "untraced")  # of a `Peak`
 _NAME_OF_AN_OP = re.compile(r"(?:p?jit|pmap)\(")  # partitioning can leave one on a parameter
 
 
 class NoAssignmentError(BadDataError):
-    pass
+    """The program was recorded without its buffer assignment."""
 
 
 class Buffer(NamedTuple):
+    """A row of the table `buffers`, which describes the columns."""
+
     buffer_id: int
     name: str
     shape_index: str | None
@@ -51,6 +55,8 @@ class Buffer(NamedTuple):
 
 
 class Peak(NamedTuple):
+    """A row of `peak_memory`."""
+
     memory_space: int
     peak_bytes: int
     total_bytes: int
@@ -65,6 +71,8 @@ class Peak(NamedTuple):
 
 
 class Moment(NamedTuple):
+    """A row of `memory_timeline`."""
+
     memory_space: int
     position: int
     name: str | None
@@ -75,7 +83,7 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Usage:
-    """Of one program. Buffers other than those at the peak, and moments, are there only on request."""
+    """How one program uses memory."""
 
     module: str
     peaks: list[Peak]
@@ -84,6 +92,10 @@ class Usage:
 
 
 def usage(data: bytes, detail: Detail) -> Usage:
+    """The usage of a serialized HloProto.
+
+    It holds the peaks and the buffers that are live at them. `detail` adds all other buffers, or the moments.
+    """
     try:
         program = _Assignment(HloProto.FromString(data))
     except DecodeError:
@@ -96,41 +108,77 @@ def usage(data: bytes, detail: Detail) -> Usage:
     return Usage(program.module.name, list(program.peaks(buffers)), buffers, moments)
 
 
-def _kind(allocation: Allocation) -> str:
-    if allocation.is_entry_computation_parameter:
-        return "argument"
-    if allocation.maybe_live_out:
-        return "output"
-    return "constant" if allocation.is_constant else "temporary"
+class _Allocation(NamedTuple):
+    """A block of memory, and the ids of the buffers that lie in it."""
+
+    number: int
+    kind: str
+    memory_space: int
+    size: int
+    buffers: list[int]
+    is_output: bool  # also of an argument, if it was donated
+    is_thread_local: bool
+    parameter_number: int
+
+
+def _allocation(proto: BufferAssignmentProto.Allocation) -> _Allocation:
+    if proto.is_entry_computation_parameter:
+        kind = "argument"
+    elif proto.maybe_live_out:
+        kind = "output"
+    else:
+        kind = "constant" if proto.is_constant else "temporary"
+    return _Allocation(
+        number=proto.index,
+        kind=kind,
+        memory_space=proto.color,
+        size=proto.size,
+        buffers=[each.logical_buffer_id for each in proto.assigned],
+        is_output=proto.maybe_live_out,
+        is_thread_local=proto.is_thread_local,
+        parameter_number=proto.parameter_number,
+    )
+
+
+def _padding(shape: Shape | None, size: int) -> int | None:
+    """The bytes of a buffer that hold no element. A tuple's own buffer is a table of pointers, and full."""
+    if shape and shape.element_type == "tuple":
+        return 0
+    return None if shape is None or shape.size_bytes is None else max(size - shape.size_bytes, 0)
 
 
 def _interchangeable(shape: Shape) -> tuple[object, ...]:
-    """Equal for arrays that can take each other's place. The tiling names the memory space."""
+    """A key that is equal for arrays that can take each other's place. The tiling has the memory space."""
     return shape.element_type, shape.dims, shape.tiling
 
 
 class _Assignment:
-    """Arguments, outputs and constants hold their storage throughout. Temporaries come and go in a heap."""
+    """A program's buffers, each known by its id as `key`.
+
+    Arguments, outputs and constants are lasting: they hold their storage throughout. Temporaries come and
+    go in a heap.
+    """
 
     def __init__(self, proto: HloProto) -> None:
         assignment = BufferAssignmentProto.FromString(proto.buffer_assignment)
         if not assignment.buffer_allocations:
             raise NoAssignmentError("it has no buffer assignment")
         self.module = proto.hlo_module
-        self._shapes: dict[bytes, Shape] = {}
-        self.origins = Origins(self.module)
-        self.allocations = list(assignment.buffer_allocations)
-        self.members = [[each.logical_buffer_id for each in one.assigned] for one in self.allocations]
-        self.allocation_of = {
-            key: one for one, keys in zip(self.allocations, self.members, strict=True) for key in keys
-        }
+        self.shapes, self.origins = Shapes(), Origins(self.module)
+        self.allocations = list(map(_allocation, assignment.buffer_allocations))
+        self.allocation_of = {key: each for each in self.allocations for key in each.buffers}
         declared = {each.id: each for each in assignment.logical_buffers}
         self.sizes = {key: declared[key].size for key in self.allocation_of}
         sizes = [*self.sizes.values(), *(each.size for each in self.allocations)]
         if min(sizes) < 0 or sum(sizes) > INT64_MAX:
             raise BadDataError("its buffer assignment has sizes that are negative or pass 64 bits")
-        self.places = {key: declared[key].defined_at for key in self.allocation_of}
-        self.makers = self._makers()
+        self.makers: dict[int, HloInstructionProto] = {}
+        self.shape_indices: dict[int, tuple[int, ...]] = {}  # where each lies in the result of its maker
+        for key in self.allocation_of:
+            place = declared[key].defined_at
+            name = place.instruction_name  # older programs give this for the id
+            self.makers[key] = self._by_name[name] if name else self.origins.by_id[place.instruction_id]
+            self.shape_indices[key] = tuple(place.shape_index[:])
         self.heaps = self._heaps(assignment)
         self.lasting = dict(self._lasting())
         self.at_peak = dict(self.lasting)
@@ -138,84 +186,75 @@ class _Assignment:
             self.at_peak |= heap.held_at_peak()
         self.donatable = set(self._donatable())
 
-    def _makers(self) -> dict[int, HloInstructionProto]:
-        by_id = self.origins.by_id
-        has_names = any(place.instruction_name for place in self.places.values())
-        by_name = {
-            each.name: each for part in self.module.computations if has_names for each in part.instructions
-        }
-        return {
-            key: by_name[place.instruction_name] if place.instruction_name else by_id[place.instruction_id]
-            for key, place in self.places.items()
-        }
+    @cached_property
+    def _by_name(self) -> dict[str, HloInstructionProto]:
+        return {each.name: each for part in self.module.computations for each in part.instructions}
 
     def _heaps(self, assignment: BufferAssignmentProto) -> dict[int, Heap]:
-        """By memory space. Of several, which do not say how they overlap in time, the highest counts."""
-        heaps = {each.color: Heap() for each in self.allocations}
+        """The heap of each memory space. Several do not say how they overlap, so the highest counts."""
+        heaps = {each.memory_space: Heap() for each in self.allocations}
         for trace in assignment.heap_simulator_traces:
-            if (
-                trace.events
-                and _kind(allocation := self.allocation_of[trace.events[0].buffer_id]) == "temporary"
-            ):
+            if not trace.events:
+                continue
+            allocation = self.allocation_of[trace.events[0].buffer_id]
+            if allocation.kind == "temporary":
                 heap = replay(trace.events, self.sizes)
-                heaps[allocation.color] = max(heap, heaps[allocation.color], key=lambda each: each.peak_bytes)
+                if heap.peak_bytes >= heaps[allocation.memory_space].peak_bytes:
+                    heaps[allocation.memory_space] = heap
         return heaps
 
     def _lasting(self) -> Iterator[tuple[int, int]]:
-        """The buffer that stands for each lasting allocation, which is its largest, and the bytes."""
-        for allocation, keys in zip(self.allocations, self.members, strict=True):
-            kind = _kind(allocation)
-            if keys and kind != "temporary" and not allocation.is_thread_local:
-                if kind == "argument":
+        """For each lasting allocation, its largest buffer, which stands for it, and the allocation's size."""
+        for allocation in self.allocations:
+            keys = allocation.buffers
+            if keys and allocation.kind != "temporary" and not allocation.is_thread_local:
+                if allocation.kind == "argument":  # the parameter wins a tie with an output that takes over
                     keys = sorted(keys, key=lambda key: self.makers[key].opcode != "parameter")
                 yield max(keys, key=self.sizes.__getitem__), allocation.size
 
     def _donatable(self) -> Iterator[int]:
-        """Arguments in their order, while outputs of their shape are left that have storage of their own."""
-        results = Counter(
-            _interchangeable(array)
-            for part in self.module.computations
-            if part.id == self.module.entry_computation_id
-            for each in part.instructions
-            if each.id == part.root_id
-            for array in self._shape(each.shape).arrays
+        """The arguments that could be donated. In order, each claims a free output of its shape and size."""
+        results = Counter(map(_interchangeable, self._results()))
+        outputs = Counter(
+            (each.memory_space, each.size) for each in self.allocations if each.kind == "output"
         )
-        outputs = Counter((each.color, each.size) for each in self.allocations if _kind(each) == "output")
         arguments = [
             (self.allocation_of[key], key)
             for key in self.lasting
-            if self.allocation_of[key].is_entry_computation_parameter
+            if self.allocation_of[key].kind == "argument"
         ]
-        arguments.sort(key=lambda each: (not each[0].maybe_live_out, each[0].parameter_number))
+        # Those that are donated already come first, to use up their results.
+        arguments.sort(key=lambda each: (not each[0].is_output, each[0].parameter_number))
         for allocation, key in arguments:
             if not (shape := self._shape_of(key)):
                 continue
-            result, storage = _interchangeable(shape), (allocation.color, allocation.size)
-            if allocation.maybe_live_out:
+            result, storage = _interchangeable(shape), (allocation.memory_space, allocation.size)
+            if allocation.is_output:
                 results[result] -= 1
             elif results[result] > 0 and outputs[storage] > 0:
                 results[result] -= 1
                 outputs[storage] -= 1
                 yield key
 
-    def _shape(self, proto: ShapeProto) -> Shape:
-        key = proto.SerializeToString()
-        if key not in self._shapes:
-            self._shapes[key] = Shape.from_proto(proto)
-        return self._shapes[key]
+    def _results(self) -> Iterator[Shape]:
+        """The arrays that the program returns."""
+        for part in self.module.computations:
+            if part.id == self.module.entry_computation_id and (root := self.origins.by_id.get(part.root_id)):
+                yield from self.shapes.of(root.shape).arrays
 
     def _shape_of(self, key: int) -> Shape | None:
+        """None if the buffer's index points outside the result of its instruction."""
         shape = self.makers[key].shape
-        for index in self.places[key].shape_index:
+        for index in self.shape_indices[key]:
             if not 0 <= index < len(shape.tuple_shapes):
                 return None
             shape = shape.tuple_shapes[index]
-        return self._shape(shape)
+        return self.shapes.of(shape)
 
     def describe(self, key: int) -> Buffer:
         allocation, maker, size = self.allocation_of[key], self.makers[key], self.sizes[key]
-        kind, shape, heap = _kind(allocation), self._shape_of(key), self.heaps[allocation.color]
-        index, argument = self.places[key].shape_index, None
+        kind, shape, heap = allocation.kind, self._shape_of(key), self.heaps[allocation.memory_space]
+        index, argument = self.shape_indices[key], None
         op_name, op_type, file, line = self.origins.of(maker)
         if kind == "argument" and key not in self.lasting:
             kind = "output"  # it takes the place of a donated argument
@@ -225,9 +264,7 @@ class _Assignment:
         if kind == "temporary" or allocation.is_thread_local:
             start, end, is_shared = heap.starts.get(key), heap.ends.get(key), key in heap.sharing
         else:
-            start, end, is_shared = 0, max(len(heap.in_use), 1), len(allocation.assigned) > 1
-        # A tuple's own buffer is a table of pointers.
-        unpadded = None if shape is None else size if shape.element_type == "tuple" else shape.size_bytes
+            start, end, is_shared = 0, max(len(heap.in_use), 1), len(allocation.buffers) > 1
         return Buffer(
             buffer_id=key,
             name=maker.name,
@@ -235,12 +272,12 @@ class _Assignment:
             opcode=maker.opcode,
             shape=str(shape) if shape else None,
             size_bytes=size,
-            padding_bytes=None if unpadded is None else max(size - unpadded, 0),
-            memory_space=allocation.color,
-            allocation=allocation.index,
+            padding_bytes=_padding(shape, size),
+            memory_space=allocation.memory_space,
+            allocation=allocation.number,
             kind=kind,
             argument=argument,
-            is_donated=kind == "argument" and allocation.maybe_live_out,
+            is_donated=kind == "argument" and allocation.is_output,
             could_donate=key in self.donatable,
             shares_storage=is_shared,
             start_position=start,
@@ -254,29 +291,30 @@ class _Assignment:
         )
 
     def peaks(self, buffers: list[Buffer]) -> Iterator[Peak]:
+        """The peak of each memory space. `buffers` must hold all those that are live at a peak."""
         sums = defaultdict[int, Counter[str]](Counter)
         for each in buffers:
             if each.is_live_at_peak:
-                sums[each.memory_space][each.kind] += each.bytes_at_peak
-                sums[each.memory_space]["padding"] += each.padding_bytes or 0
-                sums[each.memory_space]["donatable"] += each.bytes_at_peak if each.could_donate else 0
-        for allocation, keys in zip(self.allocations, self.members, strict=True):
+                found = sums[each.memory_space]
+                found[each.kind] += each.bytes_at_peak
+                found["padding"] += each.padding_bytes or 0
+                found["donatable"] += each.bytes_at_peak if each.could_donate else 0
+        for allocation in self.allocations:
             if not allocation.is_thread_local:
-                sums[allocation.color]["total"] += allocation.size
-                if _kind(allocation) == "temporary" and self.heaps[allocation.color].starts.keys().isdisjoint(
-                    keys
-                ):
-                    sums[allocation.color]["untraced"] += allocation.size
+                found, traced = sums[allocation.memory_space], self.heaps[allocation.memory_space].starts
+                found["total"] += allocation.size
+                if allocation.kind == "temporary" and traced.keys().isdisjoint(allocation.buffers):
+                    found["untraced"] += allocation.size
         for space, found in sorted(sums.items()):
-            parts = (found[name] for name in ("total", *KINDS, "padding", "donatable", "untraced"))
-            yield Peak._make(
-                [space, sum(found[kind] for kind in KINDS), *parts, self.heaps[space].peak_position]
-            )
+            parts = {f"{name}_bytes": found[name] for name in _PARTS}
+            peak = sum(found[kind] for kind in KINDS)
+            yield Peak(space, peak, **parts, peak_position=self.heaps[space].peak_position)
 
     def moments(self) -> Iterator[Moment]:
+        """Each event of each heap, or a single moment for a memory space that has none."""
         lasting = Counter[int]()
         for key, size in self.lasting.items():
-            lasting[self.allocation_of[key].color] += size
+            lasting[self.allocation_of[key].memory_space] += size
         for space, heap in sorted(self.heaps.items()):
             before, peak = 0, heap.peak_position
             if not heap.in_use:

@@ -9,14 +9,14 @@ from xprof_frames.errors import UsageError
 from xprof_frames.hlo import replica_groups, text
 from xprof_frames.hlo.attributes import attributes_of
 from xprof_frames.hlo.module import Instruction, Module
-from xprof_frames.hlo.shape import Shape
+from xprof_frames.hlo.shape import MOST_BYTES, Shape
 from xprof_frames.model.activity import OTHER, SLICES
 from xprof_frames.names import COLLECTIVES
 from xprof_frames.proto.hlo_pb2 import HloInstructionProto, HloModuleProto
 
+# The groups are the shape of the result, the opcode and the operands.
 EXPRESSION = re.compile(r"%?\S+ = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, [\w-]+=|$)")
 _ARRAY = re.compile(r"\b[a-z]\w*\[[\d,<=]*\](?:\{[^{}]*\})?")
-_LARGEST = 2**62
 _WRAPPERS = ("async-start", "fusion", "call")
 _PLUMBING = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", *_WRAPPERS)
 
@@ -29,21 +29,24 @@ class Collective(NamedTuple):
 
 
 def arrays_in(shapes: str) -> list[Shape]:
+    """The arrays that a piece of HLO text names, in order."""
     return [each for each in map(Shape.from_text, _ARRAY.findall(shapes)) if each.element_type != "token"]
 
 
 def total_bytes(arrays: list[Shape]) -> int | None:
+    """The size of these arrays; None if it is 0 or unknown."""
     total = Shape("tuple", elements=tuple(arrays)).size_bytes
-    return total if total and total < _LARGEST else None
+    return total if total and total < MOST_BYTES else None
 
 
 def _ratio(whole: list[Shape], part: list[Shape]) -> int | None:
     """How many parts make the whole, if they are several and fit exactly."""
     large, small = (sum(each.element_count for each in arrays) for arrays in (whole, part))
-    return large // small if 0 < small < large < _LARGEST and large % small == 0 else None
+    return large // small if 0 < small < large < MOST_BYTES and large % small == 0 else None
 
 
 def _groups(expression: str, kind: str) -> str | None:
+    """How the expression spells its replica groups."""
     spelling = replica_groups.spelling_in(expression)
     # Without global ids the groups list replicas, each with all of its partitions.
     of_replicas = "channel_id=" in expression and "use_global_device_ids=true" not in expression
@@ -116,13 +119,16 @@ def wrapped_by(module: HloModuleProto, names: Collection[str]) -> dict[str, str 
 
 
 def from_instruction(instruction: Instruction, module: Module) -> Collective | None:
-    """The same for an instruction, or for the first collective that it wraps or fuses."""
-    for each in _inside(instruction) if instruction.opcode != "call" else ():
+    """`from_text` for an instruction, or for the first collective that it wraps or fuses."""
+    if instruction.opcode == "call":
+        return None
+    for each in _inside(instruction):
         if kind := _kind(each.opcode):
             return from_text(text.expression(each, attributes_of(each, module)), kind)
     return None
 
 
 def size_of(instruction: Instruction, module: Module) -> tuple[int | None, int | None]:
+    """The `payload_bytes` and `group_size` of an instruction; None unless it is a collective."""
     found = from_instruction(instruction, module)
     return (found.payload_bytes, found.group_size) if found else (None, None)

@@ -17,6 +17,7 @@ class Copy(NamedTuple):
 
 
 def _space(array: Shape) -> int:
+    """The memory space that an array's layout names."""
     found = re.search(r"S\((\d{1,9})\)", array.tiling)
     return int(found[1]) if found else _MAIN
 
@@ -31,7 +32,10 @@ def _direction(source: Shape, target: Shape) -> str:
 
 
 def _of_fusion(operands: list[Shape], results: list[Shape]) -> Copy:
-    """A fusion may slice or update, so its size is known only where one array crosses whole."""
+    """The copy that a fusion makes to or from the host.
+
+    It may slice or update, so the size is known only where one array crosses whole.
+    """
     read, written = ([each for each in arrays if _space(each) == _HOST] for arrays in (operands, results))
     if not read and not written:
         return Copy()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from xprof_frames.hlo import attention, kernels, products
 from xprof_frames.hlo.module import Computation, Instruction, Module
-from xprof_frames.hlo.shape import Shape
+from xprof_frames.hlo.shape import MOST_BYTES, Shape
 from xprof_frames.hlo.text import ELEMENTWISE, TRANSCENDENTAL
 from xprof_frames.names import COLLECTIVES
 
@@ -31,7 +31,7 @@ _MOST_RECURSION = 30  # deeper programs are costed from the bottom up
 
 
 class Cost(NamedTuple):
-    """None is unknown."""
+    """What one execution costs. A part that is unknown is None."""
 
     flops: float | None = None
     read_bytes: int | None = None
@@ -39,6 +39,7 @@ class Cost(NamedTuple):
 
 
 def _total(values: Iterable[Any]) -> Any:
+    """The sum, or None if any value is unknown."""
     listed = list(values)
     return None if None in listed else sum(listed)
 
@@ -49,6 +50,8 @@ def _bytes(instructions: Iterable[Instruction]) -> int | None:
 
 
 class CostModel:
+    """Estimates what the instructions of one program cost."""
+
     def __init__(self, module: Module) -> None:
         self.module = module
         self._of_computation: dict[Computation, Cost] = {}
@@ -57,12 +60,13 @@ class CostModel:
                 self._callee(computation)
 
     def cost(self, instruction: Instruction) -> Cost:
+        """The cost of an instruction. Nothing is known of one whose fields contradict each other."""
         try:
             cost = self._cost(instruction)
             flops = None if cost.flops is None else float(cost.flops)
         except (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError):
-            return Cost()  # the instruction contradicts itself
-        return Cost(flops, *(size if size is not None and size < 2**62 else None for size in cost[1:]))
+            return Cost()
+        return Cost(flops, *(size if size is not None and size < MOST_BYTES else None for size in cost[1:]))
 
     def matmul_type(self, instruction: Instruction) -> str | None:
         """The widest type that it multiplies in a matrix product or convolution, which decides its peak."""
@@ -73,13 +77,14 @@ class CostModel:
         return max(factors, key=lambda shape: shape.element_bits).element_type if factors else None
 
     def model_flops(self, instruction: Instruction) -> float | None:
-        """Of fused attention, whose backward pass spends more FLOPs than the model has."""
+        """The FLOPs of fused attention without what its backward pass computes again; else None."""
         if not attention.is_attention(instruction):
             return None
         flops = attention.flops(instruction, self.module.backend_config(instruction))
         return flops.of_model if flops else None
 
     def _callee(self, computation: Computation) -> Cost:
+        """The cost of all instructions of a computation."""
         if computation not in self._of_computation:
             costs = [self.cost(each) for each in computation.instructions]
             self._of_computation[computation] = Cost(*map(_total, zip(*costs, strict=True)))
@@ -92,10 +97,10 @@ class CostModel:
         if opcode in ("call", "async-start"):
             return self._callee(instruction.calls[0])
         if opcode == "while":
-            trips = int(self._config(instruction)["known_trip_count"].get("n", 0))
-            return Cost._make(
-                None if each is None else each * trips for each in self._callee(instruction.calls[0])
-            )
+            if (trips := self.module.trip_count(instruction)) is None:
+                return Cost()
+            body_cost = self._callee(instruction.calls[0])
+            return Cost._make(None if each is None else each * trips for each in body_cost)
         if opcode == "conditional":
             return Cost()
         if opcode == "fusion":
@@ -125,9 +130,14 @@ class CostModel:
             return sum(each.element_count for each in shapes)
         if opcode.startswith(COLLECTIVES):
             return 0
+        return self._flops_of_callees(instruction)
+
+    def _flops_of_callees(self, instruction: Instruction) -> float | None:
+        """The FLOPs of an instruction that calls a computation per element, such as `reduce`; else None."""
+        shapes = [each.shape for each in instruction.operands]
         results = instruction.shape.arrays[0].element_count if instruction.shape.arrays else 0
-        window = math.prod(each.size for each in proto.window.dimensions)
-        match opcode:
+        window = math.prod(each.size for each in instruction.proto.window.dimensions)
+        match instruction.opcode:
             case "reduce":
                 calls = [max(shapes[0].element_count - results, 0)]
             case "reduce-window":
@@ -146,15 +156,12 @@ class CostModel:
         )
         return flops
 
-    def _config(self, instruction: Instruction) -> Any:
-        return json.loads(self.module.backend_config(instruction) or b"{}")
-
     def _library_call(self, call: Instruction) -> Cost:
         if call.proto.custom_call_target.startswith(_REORDERING_CALL):
             return Cost(0, _bytes(call.operands), _bytes(call.operands))
         if not products.is_product(call):
             return self._custom_kernel(call)
-        flops = products.flops_of_call(call, self._config(call))
+        flops = products.flops_of_call(call, json.loads(self.module.backend_config(call) or b"{}"))
         return Cost(flops, _bytes(call.operands), call.shape.arrays[0].size_bytes)  # the rest is workspace
 
     def _custom_kernel(self, call: Instruction) -> Cost:
@@ -179,7 +186,7 @@ def _result(instruction: Instruction) -> Shape:
 
 
 def _within(instruction: Instruction) -> list[Instruction]:
-    """Itself and what it fuses, at any depth."""
+    """The instruction and all that it fuses, at any depth."""
     found, seen = [instruction], set()
     for each in found:
         if each.opcode == "fusion" and each.calls not in seen:
@@ -189,7 +196,7 @@ def _within(instruction: Instruction) -> list[Instruction]:
 
 
 def _routine(instruction: Instruction) -> str:
-    """Its opcode; for a call of a solver, the opcode that this stands for."""
+    """The instruction's opcode, or for a call of a solver the opcode that it stands for."""
     if instruction.opcode == "custom-call":
         for opcode, targets in _SOLVER_CALLS.items():
             if targets.fullmatch(instruction.proto.custom_call_target):
@@ -198,7 +205,7 @@ def _routine(instruction: Instruction) -> str:
 
 
 def _triangular(routine: str, instruction: Instruction) -> Cost:
-    """As XLA counts a factorization or a solve. Only half of a triangular matrix is touched."""
+    """The cost of a factorization or a solve, as XLA counts it: only half of the matrix is touched."""
     matrix = instruction.operands[0].shape
     order, half = matrix.dims[-1], matrix.size_bytes and matrix.size_bytes // 2
     if routine == "cholesky":
@@ -208,7 +215,7 @@ def _triangular(routine: str, instruction: Instruction) -> Cost:
 
 
 def _source(instruction: Instruction) -> Instruction:
-    """The instruction whose memory this one is."""
+    """The instruction that made this value, looking through bitcasts."""
     for _ in range(_MOST_RECURSION):
         if instruction.opcode != "bitcast":
             break
@@ -217,7 +224,7 @@ def _source(instruction: Instruction) -> Instruction:
 
 
 def _updates(instruction: Instruction) -> Sequence[Instruction]:
-    """Of an instruction that changes its first operands in place, what it writes into each."""
+    """What an instruction writes into each of its first operands, if it changes these in place."""
     operands = instruction.operands
     if instruction.opcode == "scatter":
         return operands[len(operands) // 2 + 1 :]
@@ -239,7 +246,7 @@ def _written_by(instruction: Instruction) -> int | None:
 
 
 def _fusion_reads(body: Computation) -> int | None:
-    """A parameter costs what its users read of it, and at most its size."""
+    """The bytes that a fusion reads: of each parameter what its users read, and at most its size."""
     reads: dict[Instruction, list[int | None]] = {
         each: [] for each in body.instructions if each.opcode == "parameter"
     }
@@ -255,6 +262,7 @@ def _fusion_reads(body: Computation) -> int | None:
 
 
 def _fusion_writes(body: Computation) -> int | None:
+    """The bytes that a fusion writes. Of an output that is updated in place, only the update counts."""
     if body.root is None:
         return None
     outputs = body.root.operands if body.root.opcode == "tuple" else (body.root,)

@@ -25,6 +25,7 @@ HLO_EDGES = Table(
 
 
 def frame_of(programs: Sequence[Listed]) -> pl.DataFrame:
+    """The rows of `hlo_edges` for some programs."""
     rows = []
     for run, host, program_id, model, _ in programs:
         labels = run, host, program_id, model.module.name

@@ -5,6 +5,8 @@ from xprof_frames.hlo.module import Instruction, Outline
 
 
 class Fusions(Outline):
+    """A program whose fusions are read one by one, on request."""
+
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         self._body_ids = {

@@ -1,6 +1,7 @@
-"""Instructions as rows."""
+"""Instructions as rows: the table `hlo`, and the facts that ops take from their instructions."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,6 +123,7 @@ class Describer:
         return attributes
 
     def _source(self, model: CostModel, frame_id: int) -> tuple[str | None, int | None, str | None]:
+        """The file and line of a stack frame, and its whole stack as text."""
         if (model, frame_id) not in self._stacks:
             frames = stack_frames(model.module.proto.stack_frame_index, frame_id)
             stack = "".join(f"{file}:{line}:{column}\n" for file, line, column in frames)
@@ -129,6 +131,7 @@ class Describer:
         return self._stacks[model, frame_id]
 
     def frame(self) -> pl.DataFrame:
+        """The rows so far: `FACTS`, with `provenance` and `bytes_accessed`."""
         columns = zip(*self._rows, strict=True) if self._rows else [()] * len(FACTS)
         facts = pl.DataFrame(
             [
@@ -148,11 +151,9 @@ class Describer:
 
 
 def _shape_facts(shape: Shape) -> tuple[Any, ...]:
-    if (
-        shape.element_type == "tuple"
-        or shape.element_count > INT64_MAX // 16
-        or max(shape.strides, default=0) > INT64_MAX
-    ):
+    """A row of `_SHAPE`. A tuple has no dimensions, and nor has an array too large for 64 bits."""
+    is_too_large = shape.element_count > INT64_MAX // 16 or max(shape.strides, default=0) > INT64_MAX
+    if shape.element_type == "tuple" or is_too_large:
         size = shape.size_bytes if (shape.size_bytes or 0) <= INT64_MAX else None
         return str(shape), shape.element_type, None, None, None, None, size, None, None, None
     transposed = str(shape.transposed()) if shape.rank > 1 else None
@@ -176,12 +177,35 @@ class Listed(NamedTuple):
     ran: Iterable[str]
 
     def executed(self) -> set[Instruction]:
+        """The instructions that ran, and all that they fuse."""
         module = self.model.module
         found = {module.by_name[name] for name in self.ran if name in module.by_name}
         for computation in reversed(module.callees_first):
             if computation.fusion in found:
                 found.update(computation.instructions)
         return found
+
+
+def _shape_columns(members: Sequence[Instruction]) -> pl.DataFrame:
+    """The columns of `hlo` that describe shapes. Equal shapes are one object, which is described once."""
+    shapes = {id(array): array for each in members for array in (each.shape, *each.shape.arrays)}
+    row_of = {key: row for row, key in enumerate(shapes)}
+    rows = [[list(v) if isinstance(v, tuple) else v for v in _shape_facts(each)] for each in shapes.values()]
+    facts = pl.DataFrame(rows, _SHAPE, orient="row")
+
+    def facts_of(wanted: Iterable[Shape]) -> pl.DataFrame:
+        return facts[np.array([row_of[id(each)] for each in wanted], np.int64)]
+
+    def as_lists(lists: list[Sequence[Shape]]) -> pl.Series:
+        return _lists(facts_of(chain.from_iterable(lists)).to_struct(), list(map(len, lists)))
+
+    return facts_of(each.shape for each in members).select(
+        "element_type",
+        "dims",
+        "size_bytes",
+        outputs=as_lists([each.shape.arrays for each in members]),
+        operands=as_lists([[operand.shape for operand in each.operands] for each in members]),
+    )
 
 
 def frame_of(programs: Sequence[Listed]) -> pl.DataFrame:
@@ -202,26 +226,13 @@ def frame_of(programs: Sequence[Listed]) -> pl.DataFrame:
         orient="row",
     )
 
-    shapes = {id(array): array for each in members for array in (each.shape, *each.shape.arrays)}
-    number = {key: row for row, key in enumerate(shapes)}
-    facts = pl.DataFrame(
-        [[list(v) if isinstance(v, tuple) else v for v in _shape_facts(each)] for each in shapes.values()],
-        _SHAPE,
-        orient="row",
-    )
-
-    def shape_lists(lists: list[Sequence[Shape]]) -> pl.Series:
-        rows = np.array([number[id(shape)] for each in lists for shape in each], np.int64)
-        return _lists(facts[rows].to_struct(), list(map(len, lists)))
-
     flat_pairs = pl.DataFrame(
         [pair for pairs in attributes for pair in pairs], {"key": pl.String, "value": pl.String}, orient="row"
     )
     inputs = pl.Series([operand.name for each in members for operand in each.operands], dtype=pl.String)
-    own = facts[np.array([number[id(each.shape)] for each in members], np.int64)]
     return describer.frame().with_columns(
         *labels[np.array(owners, np.int64)],
-        *own.select("element_type", "dims", "size_bytes"),
+        *_shape_columns(members),
         computation=pl.Series([each.computation.name for each in members], dtype=pl.String),
         instruction_id=pl.Series([each.proto.id for each in members], dtype=pl.Int64),
         fusion=pl.Series(
@@ -231,8 +242,6 @@ def frame_of(programs: Sequence[Listed]) -> pl.DataFrame:
         is_root=pl.Series([each is each.computation.root for each in members], dtype=pl.Boolean),
         ran=pl.Series(ran, dtype=pl.Boolean),
         inputs=_lists(inputs, [len(each.operands) for each in members]),
-        outputs=shape_lists([each.shape.arrays for each in members]),
-        operands=shape_lists([[operand.shape for operand in each.operands] for each in members]),
         attributes=_lists(flat_pairs.to_struct(), list(map(len, attributes))),
         framework_op=pl.col("op_name"),
         scope=names.scope(pl.col("op_name")),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from xprof_frames.errors import XprofFramesError
-from xprof_frames.hlo.shape import Shape
+from xprof_frames.hlo.shape import MOST_BYTES, Shape
 
 # These calls mark, allocate or reinterpret a buffer, and do not go through its bytes.
 _MARKERS = re.compile(
@@ -21,21 +21,24 @@ _UNKNOWN = None, None
 def moved_bytes(
     target: str, operands: Sequence[Shape], results: Sequence[Shape], aliased: Iterable[int]
 ) -> tuple[int | None, int | None]:
-    """Read and written: each operand and result once. `aliased` are the operands that it updates in place."""
+    """The bytes that a kernel reads and writes, taking each operand and result once.
+
+    `aliased` gives the positions of the operands that it updates in place.
+    """
     read, written = ([each.size_bytes for each in shapes] for shapes in (operands, results))
     if _MARKERS.fullmatch(target) or None in read or None in written:
         return _UNKNOWN
     all_read, all_written = sum(filter(None, read)), sum(filter(None, written))
-    # Such as a cache of keys and values, of which the kernel touches a part that only the data tells.
+    # Of a large buffer that it updates, such as a cache of keys and values, it touches an unknown part.
     largest = max((read[position] or 0 for position in aliased if 0 <= position < len(read)), default=0)
-    if 0 < all_read - largest < largest or max(all_read, all_written) >= 2**62:
+    if 0 < all_read - largest < largest or max(all_read, all_written) >= MOST_BYTES:
         return _UNKNOWN
     return all_read, all_written
 
 
 @lru_cache(maxsize=4096)
 def bytes_of_expression(text: str) -> tuple[int | None, int | None]:
-    """The same from the HLO text of a custom call, which is all that a TPU's op needs to have."""
+    """`moved_bytes` from the HLO text of a custom call. A TPU op has that even without its program."""
     if not (call := _CALL.search(text)):
         return _UNKNOWN
     try:

@@ -6,7 +6,6 @@ import polars as pl
 
 from xprof_frames.hlo import programs
 from xprof_frames.hlo.module import Computation, Module
-from xprof_frames.hlo.schedule import trip_count
 from xprof_frames.model.shard import Shard
 
 _SCHEMA = pl.Schema({"loop": pl.String, "trips": pl.Int64, "is_nested": pl.Boolean, "in_branch": pl.Boolean})
@@ -14,6 +13,8 @@ _BODY = "while/body/"
 
 
 class _Place(NamedTuple):
+    """A row of `Backend.loops`. The defaults are those outside any loop."""
+
     loop: str | None = None
     trips: int | None = None
     is_nested: bool = False
@@ -21,13 +22,13 @@ class _Place(NamedTuple):
 
 
 def _places(module: Module) -> dict[str, _Place]:
-    """By the name of each instruction. The test of a loop is in none."""
+    """The place of each instruction, by name. A loop's condition counts as in no loop."""
     places: dict[Computation, _Place] = {}
     for computation in reversed(module.callees_first):
         here = places.setdefault(computation, _Place())
         for each in computation.instructions:
             if each.opcode == "while" and each.calls:
-                places[each.calls[0]] = _Place(each.name, trip_count(module, each) or None, bool(here.loop))
+                places[each.calls[0]] = _Place(each.name, module.trip_count(each) or None, bool(here.loop))
             else:
                 inside = here._replace(in_branch=True) if each.opcode == "conditional" else here
                 places.update(dict.fromkeys(each.calls, inside))
@@ -35,17 +36,17 @@ def _places(module: Module) -> dict[str, _Place]:
 
 
 def _from_scope(provenance: str) -> _Place:
+    """The place that the scope of a JAX op tells, such as `jit(f)/while/body/add`."""
     outside, body, inside = provenance.rpartition(_BODY)
     return _Place(outside + body, None, _BODY in outside, "cond/" in inside) if body else _Place()
 
 
 def loops(shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:
-    """`Backend.loops`, from the programs. Without its program, an op's scope tells."""
+    """`Backend.loops` for ops of XLA. An op whose program is missing is placed by its scope."""
     of_module: dict[Module, dict[str, _Place]] = {}
     found = []
-    for host, number, name, provenance in definitions.select(
-        "host_key", "program_id", "name", "provenance"
-    ).rows():
+    ops = definitions.select("host_key", "program_id", "name", "provenance")
+    for host, number, name, provenance in ops.rows():
         if (name or "").startswith("command_buffer"):  # the kernels of many instructions
             found.append(_Place())
         elif model := programs.model(shard, host, number):

@@ -1,6 +1,7 @@
 """One compiled program, parsed and indexed."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -20,6 +21,8 @@ from xprof_frames.proto.hlo_pb2 import (
 
 LOCAL_ID = 0xFFFFFFFF  # newer ids carry their computation in the upper half
 _MAX_STACK_FRAMES = 1000
+# A count of 0 is an empty object, since JSON leaves out defaults.
+_TRIP_COUNT = re.compile(rb'"known_trip_count"\s*:\s*\{\s*(?:"n"\s*:\s*"?(\d{1,18})\b|\})')
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +31,7 @@ class Computation:
     name: str
     instructions: list["Instruction"] = field(default_factory=list)
     root: "Instruction | None" = None
-    fusion: "Instruction | None" = None  # whose body this is
+    fusion: "Instruction | None" = None  # the fusion whose body this is
 
 
 @dataclass(eq=False, slots=True)
@@ -44,10 +47,12 @@ class Instruction:
 
     @property
     def fused(self) -> list["Instruction"]:
+        """The instructions in a fusion; none for any other opcode."""
         return self.calls[0].instructions if self.opcode == "fusion" and self.calls else []
 
 
 def is_hlo_proto(data: bytes) -> bool:
+    """Whether the bytes are an HloProto that holds a program."""
     try:
         return bool(HloProto.FromString(data).hlo_module.computations)
     except DecodeError:
@@ -55,7 +60,7 @@ def is_hlo_proto(data: bytes) -> bool:
 
 
 def parse_module_proto(data: bytes) -> HloModuleProto:
-    """The module of an HloProto, or an HloModuleProto itself."""
+    """The module in these bytes, which are an HloProto or an HloModuleProto."""
     with contextlib.suppress(DecodeError):
         if (module := HloProto.FromString(data).hlo_module).computations:
             return module
@@ -127,17 +132,23 @@ class Module(Outline):
         return (each for computation in self.computations for each in computation.instructions)
 
     def in_order(self, computation: Computation) -> list[Instruction]:
-        """Its instructions as they run: by the schedule, or without one as they are listed."""
+        """A computation's instructions in the order of the schedule, or as listed if there is none."""
         sequence = self.proto.schedule.sequences.get(computation.proto.id)
         places = {each & LOCAL_ID: n for n, each in enumerate(sequence.instruction_ids if sequence else ())}
         return sorted(computation.instructions, key=lambda each: places.get(each.proto.id & LOCAL_ID, 0))
 
     def backend_config(self, instruction: Instruction) -> bytes:
+        """An instruction's `backend_config`, which newer programs keep in a table of payloads."""
         proto, payloads = instruction.proto, self.proto.payloads
         payload = proto.backend_config_payload
         if payload.WhichOneof("source") == "id" and 0 <= payload.id < len(payloads):
             return payloads[payload.id]
         return proto.backend_config or payload.value
+
+    def trip_count(self, loop: Instruction) -> int | None:
+        """How often a `while` runs its body, if the compiler knew."""
+        known = _TRIP_COUNT.search(self.backend_config(loop))
+        return int(known[1] or 0) if known else None
 
 
 def stack_frames(index: StackFrameIndexProto, frame_id: int) -> list[tuple[str, int, int]]:
@@ -155,7 +166,7 @@ def stack_frames(index: StackFrameIndexProto, frame_id: int) -> list[tuple[str, 
 
 
 def _callees_first(computations: list[Computation], limits: Limits) -> tuple[list[Computation], int]:
-    """An order in which callees come first, and the depth. Refuses cycles and absurd nesting."""
+    """The computations with callees before callers, and how deep they nest. Cycles are refused."""
     callers: dict[Computation, list[Computation]] = {each: [] for each in computations}
     waiting, depth = {}, dict.fromkeys(computations, 1)
     for computation in computations:

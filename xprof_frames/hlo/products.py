@@ -31,13 +31,14 @@ _MAX_WINDOW = 1 << 20
 
 
 def is_product(instruction: Instruction) -> bool:
-    """If so, its first two operands are the factors."""
+    """Whether it is a matrix product or a convolution. Its first two operands are then the factors."""
     if instruction.opcode == "custom-call":
         return instruction.proto.custom_call_target.startswith(_CALLS)
     return instruction.opcode in _OPCODES
 
 
 def flops(instruction: Instruction) -> int:
+    """The FLOPs of a product that is an instruction of its own."""
     proto, result = instruction.proto, instruction.shape
     first, second = (each.shape for each in instruction.operands[:2])
     if instruction.opcode == "convolution":
@@ -45,15 +46,13 @@ def flops(instruction: Instruction) -> int:
     if instruction.opcode == "ragged-dot":
         ragged = proto.ragged_dot_dimension_numbers
         dot = ragged.dot_dimension_numbers
-        return _ragged(
-            first,
-            second,
-            [*dot.rhs_batch_dimensions, *dot.rhs_contracting_dimensions, *ragged.rhs_group_dimensions],
-        )
+        axes = [*dot.rhs_batch_dimensions, *dot.rhs_contracting_dimensions, *ragged.rhs_group_dimensions]
+        return _ragged(first, second, axes)
     return _dot(first, result, proto.dot_dimension_numbers.lhs_contracting_dimensions)
 
 
 def flops_of_call(call: Instruction, config: Any) -> int:
+    """The FLOPs of a product that a library computes, given the call's parsed `backend_config`."""
     proto, target = call.proto, call.proto.custom_call_target
     result = call.shape.arrays[0]  # the rest is workspace
     first, second = (each.shape for each in call.operands[:2])
@@ -88,14 +87,17 @@ def _dot(left: Shape, result: Shape, contracted: Iterable[int | str]) -> int:
 
 
 def _ragged(left: Shape, right: Shape, bound_axes: Sequence[int | str]) -> int:
-    """Whichever axis is ragged, an element of the left is in one group, and meets each free column once."""
+    """The FLOPs of a ragged dot. `bound_axes` are the batch, contracting and group axes of the right.
+
+    Whichever axis is ragged, an element of the left is in one group, and meets each free column once.
+    """
     if not bound_axes:
         raise ValueError("no dimension numbers")
     return 2 * left.element_count * right.element_count // _size(right, bound_axes)
 
 
 def _convolution(proto: Any, image: Shape, kernel: Shape, output: Shape) -> int:
-    """Two per product with an element of the image. Padding and the holes of dilation are free."""
+    """Two FLOPs per product with an element of the image. Padding and the holes of dilation are free."""
     numbers = proto.convolution_dimension_numbers
     products = (
         output.dims[numbers.output_batch_dimension]
@@ -109,17 +111,20 @@ def _convolution(proto: Any, image: Shape, kernel: Shape, output: Shape) -> int:
         strict=True,
     )
     for window, image_axis, output_axis in axes:
-        stride, holes = max(window.stride, 1), max(window.base_dilation, 1)
-        period = holes // math.gcd(stride, holes)
-        if window.size * period > _MAX_WINDOW * 16 or window.size > _MAX_WINDOW:
-            raise ValueError("absurd window")
-        # Outputs that are `period` apart meet the image alike, so count each such class at once.
-        outputs = np.arange(min(period, output.dims[output_axis]))[:, None]
-        first = (
-            outputs * stride + np.arange(window.size) * max(window.window_dilation, 1) - window.padding_low
-        )
-        step, last = period * stride, (image.dims[image_axis] - 1) * holes
-        low = np.maximum(-(first // step), 0)
-        high = np.minimum((last - first) // step, (output.dims[output_axis] - 1 - outputs) // period)
-        products *= int((np.maximum(high - low + 1, 0) * (first % holes == 0)).sum())
+        products *= _meetings(window, image.dims[image_axis], output.dims[output_axis])
     return int(2 * products)
+
+
+def _meetings(window: Any, image_size: int, output_size: int) -> int:
+    """Along one axis, how many pairs of an output and a place in the window meet an element of the image."""
+    stride, spacing = max(window.stride, 1), max(window.base_dilation, 1)
+    period = spacing // math.gcd(stride, spacing)
+    if window.size * period > _MAX_WINDOW * 16 or window.size > _MAX_WINDOW:
+        raise ValueError("absurd window")
+    # Outputs that are `period` apart meet the image alike, so each such class is counted at once.
+    outputs = np.arange(min(period, output_size))[:, None]
+    first = outputs * stride + np.arange(window.size) * max(window.window_dilation, 1) - window.padding_low
+    step, last = period * stride, (image_size - 1) * spacing
+    low = np.maximum(-(first // step), 0)
+    high = np.minimum((last - first) // step, (output_size - 1 - outputs) // period)
+    return int(np.maximum(high - low + 1, 0)[first % spacing == 0].sum())

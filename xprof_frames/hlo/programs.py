@@ -27,12 +27,14 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 HLO_STATS = ("Hlo Proto", "HLO Proto")
-_MOST_PARSED = 256  # of a store, whose programs need not all fit in memory
+_MOST_PARSED = 256  # results that are kept for a store, whose programs need not all fit in memory
 _TUPLE_TABLE_BYTES = 4096  # XLA never traces the pointers of tuples, which take less than this
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A program as a host carries it. `data` is its serialized HloProto, if that was recorded."""
+
     id: int
     name: str | None
     data: bytes | None
@@ -43,6 +45,7 @@ class Program:
 
 
 def entry_rows(shard: Shard) -> Array:
+    """The rows of the metadata entries that stand for programs."""
     names = shard.space.planes["name"].to_list()
     on_plane = np.array([(name or "").startswith(layout.METADATA_PLANE) for name in names], bool)
     return np.flatnonzero(on_plane[shard.space.metadata["plane"].to_numpy()])
@@ -60,7 +63,7 @@ def identify(shard: Shard, rows: Array) -> pl.DataFrame:
 
 @remembered
 def programs(shard: Shard) -> dict[tuple[int, int], Program]:
-    """By `host_key` and program id."""
+    """The programs of a shard's hosts, by `host_key` and program id."""
     rows, found = entry_rows(shard), dict[tuple[int, int], Program]()
     protos = (stat_columns.column(shard.space.metadata_stats, name, rows, pl.Binary) for name in HLO_STATS)
     for (host, number, name), *data in zip(identify(shard, rows).rows(), *protos, strict=True):
@@ -70,7 +73,7 @@ def programs(shard: Shard) -> dict[tuple[int, int], Program]:
 
 
 def _once(host: Host, key: object, derive: Callable[[], _Result]) -> _Result:
-    """Hosts that carry the same bytes share the result."""
+    """What `derive` gives, computed once per key for all the hosts of a Profile."""
     parsed = host.parsed_programs
     result: _Result | None = parsed.get(key)
     if result is None:
@@ -83,7 +86,6 @@ def _once(host: Host, key: object, derive: Callable[[], _Result]) -> _Result:
 
 def _parse(host: Host, program: Program) -> CostModel | str:
     """The parsed program, or why there is none."""
-
     from xprof_frames.hlo.costs import CostModel
     from xprof_frames.hlo.module import Module
 
@@ -98,7 +100,6 @@ def _parse(host: Host, program: Program) -> CostModel | str:
 
 def usage(host: Host, program: Program, detail: buffers.Detail = "peak") -> buffers.Usage | Problem:
     """What the program's buffer assignment says, or why it says nothing."""
-
     from xprof_frames.hlo import buffers
 
     def read() -> buffers.Usage | Problem:

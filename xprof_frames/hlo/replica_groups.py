@@ -21,12 +21,15 @@ _AXIS = r"""['"]?([^'",=:\s]+)['"]?"""
 
 
 class Groups(NamedTuple):
+    """The device ids of each group of a collective."""
+
     members: list[list[int]]
     mesh_axis: str | None = None
-    pairs: list[list[int]] | None = None  # of a permute, whose groups are the devices that its pairs link
+    pairs: list[list[int]] | None = None  # the sources and targets of a permute
 
     @property
     def size(self) -> int | None:
+        """The number of devices in a group; None if the groups differ."""
         sizes = set(map(len, self.members))
         return sizes.pop() if len(sizes) == 1 else None
 
@@ -41,6 +44,7 @@ class Groups(NamedTuple):
 
 
 def spelling_in(expression: str) -> str | None:
+    """The part of an instruction's text that gives its groups or its pairs."""
     found = _SPELLING.search(expression)
     return found[1] or found["pairs"] if found else None
 
@@ -60,6 +64,7 @@ def _iota(dims: list[int], order: list[int]) -> Array:
 
 
 def _of_mesh(axes_text: str, ids_text: str | None, used_text: str) -> Groups:
+    """The groups of `mesh[axes], device_ids=(ids) {used}`."""
     axes = {name: int(size) for name, size in re.findall(rf"{_AXIS}=(\d+)", axes_text)}
     ids = _iota(list(axes.values()), []).ravel()
     positions = ids
@@ -79,13 +84,15 @@ def _of_mesh(axes_text: str, ids_text: str | None, used_text: str) -> Groups:
 
 
 def _linked(pairs: list[list[int]]) -> Groups:
+    """The groups of a permute: devices that its pairs link, directly or through others."""
     circles: dict[int, list[int]] = {}
     for pair in pairs:
         small, large = sorted((circles.setdefault(each, [each]) for each in pair), key=len)
         if small is not large:
             large += small
             circles |= dict.fromkeys(small, large)
-    return Groups(sorted(map(sorted, {id(each): each for each in circles.values()}.values())), pairs=pairs)
+    distinct = {id(each): each for each in circles.values()}.values()
+    return Groups(sorted(map(sorted, distinct)), pairs=pairs)
 
 
 def _parsed(spelling: str) -> Groups:
@@ -99,7 +106,7 @@ def _parsed(spelling: str) -> Groups:
 
 @functools.lru_cache(maxsize=256)
 def parse(spelling: str | None) -> Groups | None:
-    """None where the groups are left implicit, or make no sense."""
+    """The groups that a spelling stands for; None if they are left implicit, or make no sense."""
     try:
         groups = _parsed(spelling or EVERYONE)
     except (ValueError, LookupError, ArithmeticError):

@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 
 from xprof_frames.hlo.module import Computation, Instruction, Module
 
 CONTROL_FLOW = ("while", "conditional", "call")
-# Per kind, what the opcode or call target of an instruction starts with, and what the name of a kernel holds.
+# Per kind, two patterns: for the start of an instruction's opcode or call target, and for a kernel's name.
 LIBRARY_KINDS = {
     "nccl all-reduce": ("all-reduce", r"^[nr]ccl.*AllReduce"),
     "nccl all-gather": ("all-gather", r"^[nr]ccl.*AllGather"),
@@ -30,8 +30,26 @@ def _own_kind(instruction: Instruction) -> str | None:
     return next((kind for kind, (start, _) in LIBRARY_KINDS.items() if re.match(start, label)), None)
 
 
+def _library_kind(instruction: Instruction, wrapped: Mapping[Computation, str | None]) -> str | None:
+    """The kind of library kernel that an instruction launches, itself or through what it wraps."""
+    is_wrapper = instruction.opcode in ("fusion", "async-start", "call") and instruction.calls
+    return wrapped[instruction.calls[0]] if is_wrapper else _own_kind(instruction)
+
+
+def _wrapped_kinds(module: Module) -> dict[Computation, str | None]:
+    """Per computation, the first kind of library kernel that it launches."""
+    wrapped: dict[Computation, str | None] = {}
+    for computation in module.callees_first:
+        kinds = (_library_kind(each, wrapped) for each in computation.instructions)
+        wrapped[computation] = next(filter(None, kinds), None)
+    return wrapped
+
+
 class Schedule:
-    """A kind is a key of `LIBRARY_KINDS`, or the name of a kernel that XLA generated."""
+    """The instructions that a program runs, in order and by the kind of kernel that they launch.
+
+    A kind is a key of `LIBRARY_KINDS`, or the name of a kernel that XLA generated.
+    """
 
     def __init__(self, module: Module) -> None:
         self.module = module
@@ -39,10 +57,7 @@ class Schedule:
         self._control_flow: dict[Computation, list[Instruction]] = defaultdict(list)
         self._alike: dict[Hashable, list[Instruction]] = defaultdict(list)
         self._positions: dict[Instruction, int] = {}
-        wrapped: dict[Computation, str | None] = {}
-        for computation in module.callees_first:
-            kinds = (self._library_kind(each, wrapped) for each in computation.instructions)
-            wrapped[computation] = next(filter(None, kinds), None)
+        wrapped = _wrapped_kinds(module)
         reached = {module.entry}
         for computation in reversed(module.callees_first):
             for each in module.in_order(computation) if computation in reached else ():
@@ -50,27 +65,18 @@ class Schedule:
                 if each.opcode in CONTROL_FLOW:
                     self._control_flow[computation].append(each)
                     reached.update(each.calls)
-                elif kind := self._library_kind(each, wrapped):
+                elif kind := _library_kind(each, wrapped):
                     self.of_kind[kind].append(each)
                 else:
                     self._alike[_code(each)].append(each)
-                    for name in {
-                        kernel_name(each),
-                        _as_symbol(unwrapped(each).proto.metadata.deduplicated_name),
-                    } - {""}:
+                    twin = _as_symbol(unwrapped(each).proto.metadata.deduplicated_name)
+                    for name in {kernel_name(each), twin} - {""}:
                         self.of_kind[name].append(each)
 
     def sharing(self, kernel: str) -> list[Instruction]:
         """The instructions that may launch a generated kernel. XLA compiles those that are alike once."""
-        named = self.of_kind.get(kernel, [])
-        return list(
-            dict.fromkeys(one for code in dict.fromkeys(map(_code, named)) for one in self._alike[code])
-        )
-
-    @staticmethod
-    def _library_kind(instruction: Instruction, wrapped: dict[Computation, str | None]) -> str | None:
-        is_wrapper = instruction.opcode in ("fusion", "async-start", "call") and instruction.calls
-        return wrapped[instruction.calls[0]] if is_wrapper else _own_kind(instruction)
+        codes = dict.fromkeys(map(_code, self.of_kind.get(kernel, [])))
+        return [each for code in codes for each in self._alike[code]]
 
     def turn(
         self, chosen: Collection[Instruction], most: int
@@ -85,9 +91,8 @@ class Schedule:
         orders: dict[Computation, list[Instruction]] = {}
         for computation in self.module.callees_first:
             order = orders[computation] = []
-            for each in sorted(
-                members[computation] + self._control_flow[computation], key=self._positions.__getitem__
-            ):
+            relevant = members[computation] + self._control_flow[computation]
+            for each in sorted(relevant, key=self._positions.__getitem__):
                 inner = [one for callee in each.calls for one in orders[callee]]
                 if each.opcode not in CONTROL_FLOW:
                     order.append(each)
@@ -101,12 +106,8 @@ class Schedule:
         return None
 
     def _times(self, caller: Instruction) -> int | None:
-        return 1 if caller.opcode == "call" else trip_count(self.module, caller)
-
-
-def trip_count(module: Module, loop: Instruction) -> int | None:
-    known = re.search(rb'"known_trip_count":\s*\{\s*"n":\s*"?(\d{1,18})', module.backend_config(loop))
-    return int(known[1]) if known else None
+        """How often control flow runs its callee; None where the data decides."""
+        return 1 if caller.opcode == "call" else self.module.trip_count(caller)
 
 
 def unwrapped(instruction: Instruction) -> Instruction:
@@ -120,10 +121,10 @@ def _as_symbol(name: str) -> str:
 
 
 def kernel_name(instruction: Instruction) -> str:
-    """XLA names a kernel after the instruction that it was generated for."""
+    """The name that XLA gives the kernel that it generates for this instruction."""
     return _as_symbol(unwrapped(instruction).name)
 
 
 def _code(instruction: Instruction) -> Hashable:
-    """Equal for fusions that could share a kernel."""
+    """A key that is equal for fusions that could share a kernel."""
     return tuple((each.opcode, id(each.shape)) for each in unwrapped(instruction).fused) or instruction

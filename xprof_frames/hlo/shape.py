@@ -8,6 +8,8 @@ from typing import Any
 
 from xprof_frames.errors import UsageError
 
+MOST_BYTES = 2**62  # larger sizes count as unknown, so that two always add up within 64 bits
+
 # XLA's PrimitiveType numbers.
 _TYPES = {
     1: "pred",
@@ -46,13 +48,12 @@ _TYPES = {
     14: "opaque",
     17: "token",
 }
-_BITS = {name: int(digits[0]) if (digits := re.search(r"\d+", name)) else 0 for name in _TYPES.values()} | {
-    "pred": 8
-}
+_BITS = {name: int(digits[0]) if (digits := re.search(r"\d+", name)) else 0 for name in _TYPES.values()}
+_BITS["pred"] = 8
 _ONEDNN_TYPES = ("s32", "u8", "s8", "f16", "bf16", "f32", "f64")
 _NUMPY_PREFIXES = {"bool": "pred", "bfloat": "bf", "float": "f", "uint": "u", "int": "s", "complex": "c"}
 _MAX_NESTING = 64
-_UNBOUNDED = -(2**63)
+_COMBINED = -(2**63)  # the size of a tile's dimension that is folded into the next
 _FILLER = re.compile(r"(?:\s|/\*[^*]*\*/)*")
 _ARRAY = re.compile(r"([a-z][a-z0-9]*)\[([^\]]*)\](?:\{([\d, ]*)(?::([^{}]*))?\})?", re.ASCII)
 _PACKING = re.compile(r"E\(\d{1,4}\)", re.ASCII)
@@ -101,20 +102,7 @@ class Shape:
         layout = proto.layout
         if not proto.HasField("layout") or sorted(layout.minor_to_major) != list(range(len(dims))):
             return cls(element_type, dims, dynamic=dynamic)
-        tiles = "".join(
-            f"({','.join('*' if n == _UNBOUNDED else str(n) for n in tile.dimensions)})"
-            for tile in layout.tiles
-        )
-        padding = layout.tail_padding_alignment_in_elements
-        extras = {
-            "L": padding if padding > 1 else 0,
-            "E": layout.element_size_in_bits,
-            "S": layout.memory_space,
-        }
-        tiling = (tiles and f"T{tiles}") + "".join(
-            f"{letter}({value})" for letter, value in extras.items() if value
-        )
-        return cls(element_type, dims, tuple(layout.minor_to_major), tiling, dynamic)
+        return cls(element_type, dims, tuple(layout.minor_to_major), _tiling(layout), dynamic)
 
     @classmethod
     def from_text(cls, text: str) -> "Shape":
@@ -173,11 +161,9 @@ class Shape:
     @cached_property
     def arrays(self) -> tuple["Shape", ...]:
         """Itself, or the arrays in a tuple at any depth."""
-        return (
-            tuple(array for each in self.elements for array in each.arrays)
-            if self.element_type == "tuple"
-            else (self,)
-        )
+        if self.element_type != "tuple":
+            return (self,)
+        return tuple(array for each in self.elements for array in each.arrays)
 
     @cached_property
     def element_count(self) -> int:
@@ -250,11 +236,26 @@ class Shape:
             "?" if size < 0 else f"<={size}" if axis in self.dynamic else str(size)
             for axis, size in enumerate(self.dims)
         )
-        layout = ",".join(map(str, self.layout or ())) + (self.tiling and f":{self.tiling}")
-        return f"{self.element_type}[{','.join(dims)}]" + (layout and f"{{{layout}}}")
+        array, layout = f"{self.element_type}[{','.join(dims)}]", ",".join(map(str, self.layout or ()))
+        if self.tiling:
+            layout += f":{self.tiling}"
+        return f"{array}{{{layout}}}" if layout else array
 
     def __str__(self) -> str:
         return self._text
+
+
+def _tiling(layout: Any) -> str:
+    """What follows the colon in the text of a LayoutProto."""
+    tiles = [["*" if size == _COMBINED else str(size) for size in tile.dimensions] for tile in layout.tiles]
+    text = "T" + "".join(f"({','.join(tile)})" for tile in tiles) if tiles else ""
+    if layout.tail_padding_alignment_in_elements > 1:
+        text += f"L({layout.tail_padding_alignment_in_elements})"
+    if layout.element_size_in_bits:
+        text += f"E({layout.element_size_in_bits})"
+    if layout.memory_space:
+        text += f"S({layout.memory_space})"
+    return text
 
 
 def numbered(items: list[str]) -> str:
@@ -272,19 +273,23 @@ def _bad_text(text: str, position: int) -> UsageError:
 
 
 def _skip(text: str, position: int) -> int:
+    """The position after any spaces and comments."""
     filler = _FILLER.match(text, position)
     return filler.end() if filler else position
 
 
 def _parse(text: str, position: int, depth: int) -> tuple[Shape, int]:
+    """The shape that starts at a position, and the position after it."""
     position = _skip(text, position)
     if text.startswith("(", position) and depth < _MAX_NESTING:
         elements: list[Shape] = []
         position = _skip(text, position + 1)
         while not text.startswith(")", position):
-            if elements and not text.startswith(",", position):
-                raise _bad_text(text, position)
-            element, position = _parse(text, position + bool(elements), depth + 1)
+            if elements:
+                if not text.startswith(",", position):
+                    raise _bad_text(text, position)
+                position += 1
+            element, position = _parse(text, position, depth + 1)
             elements.append(element)
         return Shape("tuple", elements=tuple(elements)), _skip(text, position + 1)
     array = _ARRAY.match(text, position)
@@ -293,9 +298,8 @@ def _parse(text: str, position: int, depth: int) -> tuple[Shape, int]:
     parts = array[2].split(",") if array[2].strip() else []
     dims = [dim for part in parts if (dim := _DIM.fullmatch(part))]
     order = [part.strip() for part in array[3].split(",")] if array[3] else []
-    if len(dims) < len(parts) or (
-        array[3] is not None and sorted(order) != sorted(map(str, range(len(dims))))
-    ):
+    layout_fits = array[3] is None or sorted(order) == sorted(map(str, range(len(dims))))
+    if len(dims) < len(parts) or not layout_fits:
         raise _bad_text(text, position)
     shape = Shape(
         array[1],

@@ -8,7 +8,7 @@ _MOST_LISTED = 8
 
 
 def _arguments(module: Module) -> dict[str, str]:
-    """Shapes by the names that JAX records, or else by position."""
+    """The shape of each argument, by the name that JAX recorded or else by its position."""
     parameters = [each for each in module.entry.instructions if each.opcode == "parameter"]
     found = {}
     for each in sorted(parameters, key=lambda each: each.proto.parameter_number):
@@ -21,7 +21,7 @@ def _arguments(module: Module) -> dict[str, str]:
 
 
 def changes(before: Module, after: Module) -> str:
-    """Such as `x: f32[8,64] → f32[9,64]`. It is empty if all shapes and types are the same."""
+    """The arguments that differ, such as `x: f32[8,64] → f32[9,64]`; empty if none does."""
     old, new = _arguments(before), _arguments(after)
     changed = [
         f"{name}: {old.get(name, 'absent')} → {new.get(name, 'absent')}"

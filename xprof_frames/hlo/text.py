@@ -26,25 +26,30 @@ _MAX_PRINTED_ELEMENTS = 10
 
 
 def category(instruction: Instruction) -> str:
+    """XLA's category of an instruction, such as `loop fusion`. Most are just the opcode."""
     opcode = instruction.opcode
     if opcode == "fusion":
         return f"{_FUSION_KINDS.get(instruction.proto.fusion_kind, 'unknown')} fusion"
     if opcode == "convolution":
-        window = instruction.proto.window.dimensions
-        base = " base-dilated" * any(each.base_dilation != 1 for each in window)
-        return opcode + base + " window-dilated" * any(each.window_dilation != 1 for each in window)
+        words, window = [opcode], instruction.proto.window.dimensions
+        if any(each.base_dilation != 1 for each in window):
+            words.append("base-dilated")
+        if any(each.window_dilation != 1 for each in window):
+            words.append("window-dilated")
+        return " ".join(words)
     if opcode in _FORMATTING:
         return "data formatting"
-    is_cast = (
+    changes_dims = (
         opcode == "bitcast-convert"
         and instruction.operands
         and instruction.operands[0].shape.dims != instruction.shape.dims
     )
     is_elementwise = opcode in ELEMENTWISE or opcode in TRANSCENDENTAL or opcode in ("constant", "rng", "map")
-    return "non-fusion elementwise" if is_elementwise and not is_cast else opcode
+    return "non-fusion elementwise" if is_elementwise and not changes_dims else opcode
 
 
 def expression(instruction: Instruction, attributes: Iterable[tuple[str, str]]) -> str:
+    """An instruction's line of HLO text, with the shapes of its operands."""
     opcode = instruction.opcode
     if opcode == "constant":
         inside = _literal(instruction)
@@ -57,13 +62,16 @@ def expression(instruction: Instruction, attributes: Iterable[tuple[str, str]]) 
 
 
 def _literal(instruction: Instruction) -> str:
+    """The value of a constant, or `{...}` for any but a scalar or a short list."""
     shape, literal = instruction.shape, instruction.proto.literal
     stored = getattr(literal, f"{shape.element_type}s", None)
     if stored is None or shape.element_count > _MAX_PRINTED_ELEMENTS or shape.rank > 1:
         return "{...}"
     if dtype := _PACKED_LITERALS.get(shape.element_type):
         array = np.frombuffer(stored, dtype, len(stored) // np.dtype(dtype).itemsize)
-        stored = ((array.astype("<u4") << 16).view("<f4") if shape.element_type == "bf16" else array).tolist()
+        if shape.element_type == "bf16":  # the upper half of an f32
+            array = (array.astype("<u4") << 16).view("<f4")
+        stored = array.tolist()
     if len(stored) != shape.element_count or not instruction.proto.HasField("literal"):
         return "{...}"
     texts = [_number(value, shape) for value in stored]

@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 from google.protobuf.message import DecodeError, Message
 
+from xprof_frames.arrays import INT64_MAX
 from xprof_frames.errors import UsageError
 from xprof_frames.model.schema import DType
 from xprof_frames.proto.op_metrics_pb2 import OpMetrics, OpMetricsDb
@@ -34,6 +35,7 @@ _SUMMED = ("time_ps", "self_time_ps", "normalized_time_ps", "dma_stall_ps", "byt
 _NESTED = ("children", "layout")
 _BREAKDOWN = "memory_accessed_breakdown"
 _CORE_TYPES = {OpMetrics.TENSOR_CORE: "TENSOR_CORE", OpMetrics.SPARSE_CORE: "SPARSE_CORE"}
+_OPERATIONS = {OpMetrics.MemoryAccessed.READ: "READ", OpMetrics.MemoryAccessed.WRITE: "WRITE"}
 _DB_TOTALS = [field.name for field in OpMetricsDb.DESCRIPTOR.fields if not field.message_type]
 _PRECISION = ("compute_16bit_ps", "compute_32bit_ps")
 _SCHEMA = pl.Schema(
@@ -77,9 +79,10 @@ def from_op_metrics_db(message: Message | bytes) -> pl.DataFrame:
 
 
 def _row(op: OpMetrics) -> dict[str, Any]:
+    """An op as a row of `_SCHEMA`. Empty texts and unset optional fields are null."""
     row = {name: getattr(op, name) for name in _PLAIN}
     row |= {name: row[name] or None for name, dtype in _PLAIN.items() if dtype == pl.String}
-    row |= {name: min(row[name], 2**63 - 1) for name, dtype in _PLAIN.items() if dtype == pl.Int64}
+    row |= {name: min(row[name], INT64_MAX) for name, dtype in _PLAIN.items() if dtype == pl.Int64}
     row |= {name: getattr(op, name) for name in _OPTIONAL if op.HasField(name)}
     row |= {name + suffix: float(getattr(op, name + suffix)) for name in _FLOPS for suffix in ("", "_v2")}
     row |= {name: getattr(op, name).SerializeToString() for name in _NESTED if op.HasField(name)}
@@ -89,7 +92,7 @@ def _row(op: OpMetrics) -> dict[str, Any]:
         row["source_line"] = op.source_info.line_number
     row[_BREAKDOWN] = [
         {
-            "operation_type": {1: "READ", 2: "WRITE"}.get(each.operation_type),
+            "operation_type": _OPERATIONS.get(each.operation_type),
             "memory_space": each.memory_space,
             "bytes_accessed": each.bytes_accessed,
         }
@@ -112,18 +115,29 @@ def to_op_metrics_db(frame: pl.DataFrame, *, total_time_ps: int | None = None) -
     if "name" not in frame.columns:
         raise UsageError(f"the frame needs a column 'name'; it has {', '.join(frame.columns)}")
     if "run" in frame.columns and frame["run"].n_unique() > 1:
-        raise UsageError(
-            f"an OpMetricsDb holds one run; filter to one of: {', '.join(frame['run'].unique().sort())}"
-        )
+        runs = ", ".join(map(str, frame["run"].unique().sort()))
+        raise UsageError(f"an OpMetricsDb holds one run; filter to one of: {runs}")
+    has_totals = "db_total_time_ps" in frame.columns and frame.height > 0
     try:
         db = of_rows(frame)
+        if has_totals and total_time_ps is None:
+            _copy_totals(db, frame)
+        else:
+            _sum_totals(db, total_time_ps)
     except (TypeError, ValueError, DecodeError, pl.exceptions.PolarsError) as error:
         raise UsageError(f"the frame does not fit an OpMetricsDb: {str(error).splitlines()[0]}") from None
-    if "db_total_time_ps" in frame.columns and frame.height and total_time_ps is None:
-        for name in (*_DB_TOTALS, *_PRECISION):
-            if f"db_{name}" in frame.columns and (value := frame[f"db_{name}"][0]) is not None:
-                setattr(db.precision_stats if name in _PRECISION else db, name, value)
-        return db
+    return db
+
+
+def _copy_totals(db: OpMetricsDb, frame: pl.DataFrame) -> None:
+    """Set the totals that `from_op_metrics_db` kept in the columns `db_*`."""
+    for name in (*_DB_TOTALS, *_PRECISION):
+        if f"db_{name}" in frame.columns and (value := frame[f"db_{name}"][0]) is not None:
+            setattr(db.precision_stats if name in _PRECISION else db, name, value)
+
+
+def _sum_totals(db: OpMetricsDb, total_time_ps: int | None) -> None:
+    """Set the totals from the ops, and put one IDLE row in the place of any that they hold."""
     idle = [op for op in db.metrics_db if op.name == IDLE]
     ops = [op for op in db.metrics_db if op.name != IDLE]
     if any(op.core_type == OpMetrics.TENSOR_CORE for op in ops):
@@ -135,7 +149,6 @@ def to_op_metrics_db(frame: pl.DataFrame, *, total_time_ps: int | None = None) -
     normalized = sum(int(op.self_time_ps * (op.normalized_time_ps / op.time_ps)) for op in ops if op.time_ps)
     db.normalized_total_op_time_ps = min(normalized, UINT64_MAX)
     close(db, op_time, op_time + idle_time if total_time_ps is None else total_time_ps)
-    return db
 
 
 def close(db: OpMetricsDb, op_time_ps: int, total_time_ps: int) -> None:
@@ -202,6 +215,7 @@ def combine(into: OpMetricsDb, db: OpMetricsDb, *, count_cores: bool) -> None:
 
 
 def _add_fields(total: Message, other: Message, names: Iterable[str]) -> None:
+    """Add these integer fields, stopping at the largest value that they hold."""
     for name in names:
         setattr(total, name, min(getattr(total, name) + getattr(other, name), UINT64_MAX))
 
