@@ -23,7 +23,7 @@ from tests.spaces import (
     tpu,
 )
 from xprof_frames.names import parse_framework_ops
-from xprof_frames.xprof import database
+from xprof_frames.xprof import children, database
 
 NS, US = 1000, 10**6
 
@@ -157,8 +157,8 @@ def test_sparse_core_totals_per_key():
         sparse_core([module], [op("Fusion", 0, 10 * NS, "XlaFusionOp", count=2, meta={"flops": 20})])
     )
     (shard,) = found._shards
-    rows_of_ops = database._rows(shard, "device", False).filter(core_type="SPARSE_CORE")
-    ((key, db),) = database.sparse_core_databases(shard, rows_of_ops).items()
+    rows_of_ops = database._rows(shard, "device", False, True).filter(core_type="SPARSE_CORE")
+    ((key, db),) = children.sparse_core_databases(shard, rows_of_ops).items()
     assert key == (0, "TPU:0", 0, 123)
     ops = [
         row(
@@ -364,6 +364,19 @@ def test_a_database_survives_the_trip_through_a_frame():
     )
     with pytest.raises(xf.UsageError, match="expected an OpMetricsDb"):
         xf.from_op_metrics_db(b"\xff")
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"time_ps": ["long", "short"]}, "does not fit"),
+        ({"db_total_time_ps": [-1, -1]}, "does not fit"),
+        ({"run": ["a", None]}, "holds one run"),
+    ],
+)
+def test_a_frame_that_is_no_database_is_refused(columns, message):
+    with pytest.raises(xf.UsageError, match=message):
+        xf.to_op_metrics_db(pl.DataFrame({"name": ["a", "b"], **columns}))
 
 
 def test_op_metrics_as_a_database():
