@@ -8,9 +8,10 @@ A stretch ends where another op is launched. It is cut further where its kernels
 the program show that the op cannot have run again.
 """
 
+import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import first_alike
+from xprof_frames.arrays import Array, first_alike
 from xprof_frames.backends import xla
 from xprof_frames.model import event_data
 from xprof_frames.model.executions import Ops
@@ -36,30 +37,35 @@ def grouped(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> Ops:
         is_aggregated=shard.space.events.aggregated[rows], line=shard.space.line_of(rows)
     )
     ids = _execution_ids(shard, kernels.filter(~pl.col("is_aggregated")))
-    # Aggregated kernels have no order. The kind that took most time stands for its op.
-    totals = kernels.filter("is_aggregated", ~pl.col("is_graph")).with_columns(
-        pl.col("duration_ps").sum().over("kernel")
-    )
-    lesser = totals.filter(
-        pl.col("kernel") != pl.col("kernel").get(pl.col("duration_ps").arg_max()).over("name")
-    )
-    helpers = pl.concat([ids.filter("is_helper")["index"], lesser["index"]]).sort()
-    if helpers.is_empty():
+    minor = pl.concat([ids.filter("is_minor")["index"], _minor_aggregated(kernels)]).sort()
+    if minor.is_empty():
         return Ops.of(definitions, ran)
-    ids = ids.sort("index")
-    helping = ran["op"].gather(helpers)
-    twins = definitions[helping.unique().sort()].with_columns(pl.col(ESTIMATES) * 0, is_minor_kernel=True)
+    # Costs stand on definitions, so minor kernels get copies of theirs that cost nothing.
+    minor_ops, ids = ran["op"].gather(minor), ids.sort("index")
+    copies = definitions[minor_ops.unique().sort()].with_columns(pl.col(ESTIMATES) * 0, is_minor_kernel=True)
     return Ops.of(
-        pl.concat([definitions, twins], how="diagonal"),
+        pl.concat([definitions, copies], how="diagonal"),
         ran.with_columns(
-            op=ran["op"].clone().scatter(helpers, helping.rank("dense") - 1 + definitions.height),
+            op=ran["op"].clone().scatter(minor, minor_ops.rank("dense") - 1 + definitions.height),
             execution_id=ran["event_id"].clone().scatter(ids["index"], ids["execution_id"]),
         ),
     )
 
 
+def _minor_aggregated(kernels: pl.DataFrame) -> pl.Series:
+    """The `index` of the aggregated kernels that carry no cost: all but each op's with most time."""
+    totals = kernels.filter("is_aggregated", ~pl.col("is_graph")).with_columns(
+        pl.col("duration_ps").sum().over("kernel")
+    )
+    main_kernel = pl.col("kernel").get(pl.col("duration_ps").arg_max()).over("name")
+    return totals.filter(pl.col("kernel") != main_kernel)["index"]
+
+
 def _keys(definitions: pl.DataFrame) -> pl.DataFrame:
-    """Per definition, numbers in place of its names. An op is `is_varied` if it has several kernels."""
+    """Per definition, numbers in place of its names, and flags.
+
+    An op `is_varied` if it has several kernels, and `is_alone` if no other op of its computation ran.
+    """
     # Without its program, an op may be the whole body of a loop.
     named = definitions.with_columns(pl.col("computation").fill_null("%" + pl.col("name")))
     keys = {"program": [], "computation": ["computation"], "name": ["name"], "kernel": ["name", "kernel"]}
@@ -75,38 +81,66 @@ def _keys(definitions: pl.DataFrame) -> pl.DataFrame:
 
 
 def _has_suspects(kernels: pl.DataFrame, keys: pl.DataFrame) -> bool:
-    """A quick look at whether any op has several kernels, or is launched twice in a row."""
+    """Whether `_suspects` may find any. This is cheaper, and spares most profiles the rest."""
     if (keys["is_varied"] & keys["in_program"]).any():
         return True
-    launched = kernels.select("launch", "start_ps", *keys.select("program", "name")[kernels["op"]])
-    names = launched.select(pl.col("name").sort_by("program", "launch", "start_ps")).to_series()
-    return bool((names == names.shift()).any())
+    kernels = kernels.hstack(keys["program", "name"][kernels["op"]])
+    names = kernels["name"].to_numpy()[_order(kernels, "program", "launch")]
+    return bool((names[1:] == names[:-1]).any())
 
 
 def _changes(*columns: str) -> pl.Expr:
+    """Whether any of these columns differs from the row before."""
     return pl.any_horizontal(pl.col(each).ne_missing(pl.col(each).shift()) for each in columns)
 
 
 def _follows(position: str) -> pl.Expr:
+    """Whether a row is at the very next position after the row before."""
     return (pl.col(position) == pl.col(position).shift() + 1).fill_null(False)
 
 
-def _numbered(kernels: pl.DataFrame, name: str, *order: str) -> pl.DataFrame:
-    return kernels.sort(*order, "start_ps", "index").with_row_index(name)
+def _order(kernels: pl.DataFrame, *keys: str) -> Array:
+    """The rows in order of these integer columns, and then of their start."""
+    # Each stream is in order already. NumPy's stable sort gains from that, and Polars' does not.
+    columns = (kernels[key] for key in ("start_ps", *reversed(keys)))
+    return np.lexsort([(each.fill_null(0) if each.has_nulls() else each).to_numpy() for each in columns])
+
+
+def _positions(order: Array) -> Array:
+    """Each row's position in this order."""
+    positions = np.empty_like(order)
+    positions[order] = np.arange(len(order))
+    return positions
+
+
+def _rounds(kernels: pl.DataFrame) -> pl.Series:
+    """Number the rounds of computations. One starts when its first op comes again after another."""
+    order = _order(kernels, "computation")
+    comes_round = _changes("name") & (pl.col("name") == pl.col("name").first().over("computation"))
+    rounds = kernels["computation", "name"][order].select(comes_round.cum_sum())
+    return rounds.to_series().gather(_positions(order))
+
+
+def _suspects(kernels: pl.DataFrame) -> pl.DataFrame:
+    """The kernels of ops that have several, or that are launched twice in a row; by op and launch.
+
+    They gain their `round`, and their positions `in_launches` and `in_stream` among all kernels.
+    """
+    by_launch = _order(kernels, "program", "launch")
+    launched = kernels["name", "is_varied", "is_graph"][by_launch]
+    names = launched.filter(~_changes("name") | pl.col("is_varied"), ~pl.col("is_graph"))["name"].unique()
+    kernels = kernels.with_columns(
+        in_launches=_positions(by_launch),
+        in_stream=_positions(_order(kernels, "line")),
+        round=_rounds(kernels),
+    )
+    kernels = kernels.filter(pl.col("name").is_in(names.implode()))
+    return kernels[_order(kernels, "name", "in_launches")]
 
 
 def _execution_ids(shard: Shard, kernels: pl.DataFrame) -> pl.DataFrame:
-    """`index`, `execution_id` and `is_helper` of the kernels that may share an execution."""
-    kernels = _numbered(kernels, "in_launches", "program", "launch")
-    suspects = kernels.filter(~_changes("name") | pl.col("is_varied"), ~pl.col("is_graph"))["name"].unique()
-
-    # A computation starts a new round when its first op comes again after another.
-    comes_round = _changes("name") & (pl.col("name") == pl.col("name").first().over("computation"))
-    kernels = _numbered(kernels, "in_stream", "line").sort("computation", "start_ps", "index")
-    kernels = kernels.with_columns(round=comes_round.cum_sum()).filter(
-        pl.col("name").is_in(suspects.implode())
-    )
-    kernels = kernels.sort("name", "in_launches")
+    """`index`, `execution_id` and `is_minor` of the kernels that may share an execution."""
+    kernels = _suspects(kernels)
     rows = kernels["event_id"].cast(pl.Int64).to_numpy()
     # XLA opens a scope range for each execution, but only one for a whole graph.
     scopes = pl.lit(event_data.stat(shard, "scope_range_id", rows, pl.String))
@@ -126,14 +160,15 @@ def _execution_ids(shard: Shard, kernels: pl.DataFrame) -> pl.DataFrame:
     return kernels.with_columns(execution=execution).select(
         "index",
         execution_id=pl.col("event_id").get(pl.col("start_ps").arg_min()).over("execution"),
-        is_helper=pl.col("index") != pl.col("index").get(pl.col("duration_ps").arg_max()).over("execution"),
+        is_minor=pl.col("index") != pl.col("index").get(pl.col("duration_ps").arg_max()).over("execution"),
     )
 
 
 def _with_repeats(kernels: pl.DataFrame) -> pl.DataFrame:
-    """`repeats` marks where a stretch starts over. Its rarest kernel runs once each time.
+    """Add `repeats`, which is true where a stretch starts over.
 
-    If that kernel ends the stretch, it ends each execution. Otherwise it is always equally far in.
+    The stretch's rarest kernel is taken to run once per execution. If that kernel ends the stretch, it ends
+    each execution. Otherwise it is always equally far from the execution's start.
     """
     kernels = kernels.with_columns(at=pl.int_range(pl.len()), count=pl.len().over("stretch", "kernel"))
     kernel, rarest = pl.col("kernel"), pl.col("count").arg_min()
