@@ -1,9 +1,13 @@
-"""Matching SparseCore executions to the TensorCore ops that launched them."""
+"""Matching SparseCore executions to the TensorCore ops that launched them.
+
+An execution is a module event of a SparseCore. Its `KEY` names the op that launches it, which may run many
+times, so further rules pick out the one launch.
+"""
 
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, Rows, number_distinct
+from xprof_frames.arrays import Array, Rows, first_alike, take
 from xprof_frames.intervals import sweep
 from xprof_frames.model import chains, devices, event_data, layout, ops, stat_columns, transfers
 from xprof_frames.model.shard import Shard, remembered
@@ -14,39 +18,45 @@ _IDS = {
     "offload_start_id": "tc_offload_start_id",
     "index": "offload_execution_index",
 }
-_PAIR = ["event_id", "launch_event_id"]
 _STRETCH = ["device_key", "start_ps", "end_ps"]
 _NO_TYPE = ["", "OFFLOAD_UNSPECIFIED"]
 
 
 def _events(shard: Shard, rows: Array, **stats: str) -> pl.DataFrame:
+    """The spans of events, with their `chip`, the `_IDS` and these further stats."""
     spans = event_data.spans(shard, rows, device_clock=True)
     columns = [event_data.own_stat(shard, stat, rows).alias(name) for name, stat in (_IDS | stats).items()]
-    return spans.hstack(layout.planes(shard).select("chip")[spans["plane_row"]]).hstack(columns)
+    return spans.hstack([layout.planes(shard)["chip"][spans["plane_row"]], *columns])
 
 
 @remembered
 def launches(shard: Shard) -> pl.DataFrame:
-    """The TensorCore events that carry an offload key."""
+    """The TensorCore ops that carry an offload key. An update or a done among them `is_wait`."""
     rows = stat_columns.owners_of(shard.space.event_stats, "tc_offload_start_id")
     rows = rows[np.isin(shard.space.line_of(rows), layout.lines_of(shard, "TENSOR_CORE", "ops"))]
-    found = _events(shard, rows, context="_p", context_type="_pt").with_columns(
-        launch_op=event_data.names(shard, rows),
-        launch_program_id=event_data.metadata_stat(shard, "program_id", rows),
-        category=event_data.metadata_stat(shard, "hlo_category", rows),
+    described = [
+        event_data.names(shard, rows),
+        event_data.metadata_stat(shard, "program_id", rows),
+        event_data.metadata_stat(shard, "hlo_category", rows).alias("category"),
+    ]
+    return (
+        _events(shard, rows, context="_p", context_type="_pt")
+        .hstack(described)
+        .lazy()
+        .with_columns(is_wait=chains.IS_DONE | chains.IS_UPDATE)
+        .rename({"event_id": "launch_event_id", "name": "launch_op", "program_id": "launch_program_id"})
+        .collect(engine="in-memory")
     )
-    is_wait = found.select("category", name="launch_op").select(is_wait=chains.IS_DONE | chains.IS_UPDATE)
-    return found.hstack(is_wait).rename({"event_id": "launch_event_id"})
 
 
 @remembered
 def _modules(shard: Shard) -> pl.DataFrame:
+    """The SparseCores' module events. One that names no `offload_core_id` gets its own `core`."""
     rows = layout.events_of(shard, "SPARSE_CORE", "modules")
     core = pl.col("device").str.extract(r"SparseCore\D*(\d+)").cast(pl.UInt64, strict=False)
     return _events(shard, rows, context="_c", context_type="_ct").with_columns(
         pl.col("offload_core_id").fill_null(core),
         core=core,
-        name=event_data.names(shard, rows),
         has_key=pl.col("offload_core_id").is_not_null() & pl.col("offload_start_id").is_not_null(),
     )
 
@@ -65,80 +75,91 @@ def containing_execution(shard: Shard, rows: Rows) -> Array:
 
 
 def origins(shard: Shard, rows: Rows) -> Array:
-    """For SparseCore op events, a number that those with the same key and launching op share."""
-    facts = executions(shard).select(pl.col("launch_op", "has_key", *KEY).rank("dense").fill_null(0))
-    numbers = number_distinct(*(column.to_numpy() for column in facts))[0]
+    """For SparseCore op events, a number that is equal where their key and launching op are, or -1."""
+    numbers = first_alike(executions(shard)[["launch_op", "has_key", *KEY]])
     return np.append(numbers, -1)[containing_execution(shard, rows)]
 
 
-def _by_ids(modules: pl.DataFrame, starts: pl.DataFrame, ids: list[str]) -> pl.DataFrame:
-    unique = starts.filter(pl.len().over(ids) == 1)
-    return modules.join(unique.select(*ids, "launch_event_id"), on=ids).select(_PAIR)
+def _by_ids(modules: pl.LazyFrame, starts: pl.LazyFrame, ids: list[str]) -> pl.LazyFrame:
+    """Pair each execution with the launch that has the same ids, if only one has."""
+    return modules.join(starts.unique(ids, keep="none"), on=ids)
 
 
-def _by_context(modules: pl.DataFrame, starts: pl.DataFrame) -> pl.DataFrame:
+def _by_context(modules: pl.LazyFrame, starts: pl.LazyFrame) -> pl.LazyFrame:
     return _by_ids(modules, starts, ["host_key", "chip", "context", "context_type"])
 
 
-def _by_index(modules: pl.DataFrame, starts: pl.DataFrame) -> pl.DataFrame:
+def _by_index(modules: pl.LazyFrame, starts: pl.LazyFrame) -> pl.LazyFrame:
     return _by_ids(modules, starts, [*KEY, "index"])
 
 
-def _by_order(modules: pl.DataFrame, starts: pl.DataFrame) -> pl.DataFrame:
-    """The nth of a key to the nth, where both sides are complete. This holds even if clocks differ."""
+def _by_order(modules: pl.LazyFrame, starts: pl.LazyFrame) -> pl.LazyFrame:
+    """Pair a key's nth execution with its nth launch, if their counts agree. The clocks may differ."""
     turn = {"turn": pl.int_range(pl.len()).over(KEY), "turns": pl.len().over(KEY)}
-    pairs = (
-        _unindexed(modules, starts).with_columns(**turn).join(starts.with_columns(**turn), on=[*KEY, *turn])
+    modules, starts = (
+        each.sort("start_ps", maintain_order=True).with_columns(**turn)
+        for each in (_unindexed(modules, starts), starts)
     )
-    return pairs.filter((pl.col("end_ps") >= pl.col("start_ps_right")).all().over(KEY)).select(_PAIR)
+    is_possible = pl.col("end_ps") >= pl.col("start_ps_right")
+    return modules.join(starts, on=[*KEY, *turn]).filter(is_possible.all().over(KEY))
 
 
-def _by_time(modules: pl.DataFrame, starts: pl.DataFrame) -> pl.DataFrame:
-    """To the latest launch of its key that came before it, unless an earlier execution took that."""
-    pairs = _unindexed(modules, starts).join_asof(
-        starts.select(*KEY, "start_ps", "launch_event_id"), on="start_ps", by=KEY, check_sortedness=False
+def _by_time(modules: pl.LazyFrame, starts: pl.LazyFrame) -> pl.LazyFrame:
+    """Pair an execution with the latest launch of its key before it, unless an earlier one took that."""
+    modules, starts = (
+        each.sort("start_ps", maintain_order=True) for each in (_unindexed(modules, starts), starts)
     )
-    return pairs.select(_PAIR).drop_nulls().unique("launch_event_id", keep="first")
+    pairs = modules.join_asof(starts, on="start_ps", by=KEY, check_sortedness=False)
+    return pairs.drop_nulls("launch_row").unique("launch_row", keep="first")
+
+
+def _unindexed(modules: pl.LazyFrame, starts: pl.LazyFrame) -> pl.LazyFrame:
+    """The executions that may be paired by a guess. Where both sides have indexes, those have decided."""
+    indexed = starts.drop_nulls("index").unique([*KEY, "index"], keep="none")
+    settled = modules.drop_nulls("index").join(indexed, on=KEY, how="semi")
+    return modules.join(settled, on="row", how="anti", maintain_order="left")
+
+
+# The surest comes first. Each has a column without which it cannot pair an execution.
+_RULES = (
+    (_by_context, "context"),
+    (_by_index, "index"),
+    (_by_order, "offload_start_id"),
+    (_by_time, "offload_start_id"),
+)
+
+
+def _launch_rows(modules: pl.DataFrame, launched: pl.DataFrame) -> Array:
+    """Per execution, the row of its launch, or -1. Each rule pairs what those before it have left."""
+    found, is_free = np.full(modules.height, -1), ~launched["is_wait"].to_numpy()
+    for rule, needed in _RULES:
+        if modules[needed].count() and (found < 0).any() and is_free.any():
+            pairs = rule(
+                modules.with_row_index("row").lazy().filter(pl.Series(found < 0)),
+                launched.with_row_index("launch_row").lazy().filter(pl.Series(is_free)),
+            )
+            rows, launch_rows = pairs.select("row", "launch_row").collect(engine="in-memory").to_numpy().T
+            found[rows], is_free[launch_rows] = launch_rows, False
+    return found
 
 
 @remembered
 def executions(shard: Shard) -> pl.DataFrame:
     """One row per SparseCore module event, with `launch_event_id` and `launch_op` where they are known."""
-    everything, starts = (
-        _modules(shard),
-        launches(shard).filter(~pl.col("is_wait")).sort("start_ps", "launch_event_id"),
+    modules, launched = _modules(shard), launches(shard)
+    rows = _launch_rows(modules, launched)
+    found = modules.with_columns(
+        take(launched["launch_event_id"], rows),
+        take(launched["launch_op"], rows),
+        pl.col("offload_start_id").fill_null(take(launched["offload_start_id"], rows)),
     )
-    modules, free = everything.sort("start_ps", "event_id"), starts
-    found = []
-    for match in (_by_context, _by_index, _by_order, _by_time):
-        found.append(match(modules, free))
-        modules = modules.filter(~pl.col("event_id").is_in(found[-1]["event_id"].implode()))
-        free = free.filter(~pl.col("launch_event_id").is_in(found[-1]["launch_event_id"].implode()))
-        if not modules.height or not free.height:
-            break
-    matched = pl.concat(found).join(
-        starts.select("launch_event_id", "launch_op", start_id="offload_start_id"), on="launch_event_id"
-    )
-    by_key = starts.unique(KEY, keep="first").select(*KEY, key_op="launch_op")
-    return (
-        everything.join(matched, on="event_id", how="left", maintain_order="left")
-        .join(by_key, on=KEY, how="left", maintain_order="left")
-        .with_columns(
-            pl.col("launch_op").fill_null(pl.col("key_op")),
-            pl.col("offload_start_id").fill_null(pl.col("start_id")),
-        )
-    )
-
-
-def _unindexed(modules: pl.DataFrame, starts: pl.DataFrame) -> pl.DataFrame:
-    """Differing indexes rule a pair out, so only executions without one are left to guess."""
-    indexed = (
-        starts.filter(pl.col("index").is_not_null() & (pl.len().over(*KEY, "index") == 1))
-        .select(KEY)
-        .unique()
-    )
-    settled = modules.drop_nulls("index").join(indexed, on=KEY, how="semi")["event_id"]
-    return modules.filter(~pl.col("event_id").is_in(settled.implode()))
+    if not found["launch_op"].has_nulls():
+        return found
+    # A key names the launching op, even where the launch of this one execution was not traced.
+    starts = launched.filter(~pl.col("is_wait")).sort("start_ps", "launch_event_id")
+    of_keys = starts.unique(KEY, keep="first").select(*KEY, "launch_op")
+    key_ops = modules.join(of_keys, on=KEY, how="left", maintain_order="left")["launch_op"]
+    return found.with_columns(pl.col("launch_op").fill_null(key_ops))
 
 
 @remembered
@@ -160,7 +181,7 @@ def typed(shard: Shard) -> pl.DataFrame:
 
 @remembered
 def waits(shard: Shard) -> pl.DataFrame:
-    """When TensorCores waited: in the done of an offload, or in a launch while its execution ran."""
+    """When TensorCores waited: during an offload's done, or during a launch while its execution ran."""
     keyed = launches(shard)
     on_sparse_core = pl.col("long_name").str.contains('async_execution_thread="sparsecore"', literal=True)
     spelled = ops.timed_where(shard, on_sparse_core)["event_id"].cast(pl.Int64)

@@ -56,22 +56,30 @@ def ordinals(shard: Shard) -> pl.Series:
     return planes(shard)["chip"].str.extract(r"(\d+)$").cast(pl.Int64, strict=False)
 
 
+def _line_kind(core_type: str | None, name: str | None, line_id: int) -> str:
+    if FIRST_DERIVED_LINE <= line_id < FIRST_DERIVED_LINE + _DERIVED_LINES:
+        return "derived"
+    if core_type is None:
+        return "other"
+    backend = BACKENDS[core_type]
+    return backend.line_kinds.get(name or "", backend.other_line_kind)
+
+
 @remembered
 def lines(shard: Shard) -> pl.DataFrame:
     """The columns of `planes`, and `line`, `line_id`, `line_kind` and more, for each row of `Space.lines`."""
     stored = shard.space.lines
-    core_type, name = pl.col("core_type"), pl.col("line")
-    is_derived = pl.col("line_id").is_between(FIRST_DERIVED_LINE, FIRST_DERIVED_LINE + _DERIVED_LINES - 1)
-    kind = pl.when(is_derived).then(pl.lit("derived")).when(core_type.is_null()).then(pl.lit("other"))
-    for key, each in BACKENDS.items():
-        own = name.replace_strict(dict(each.line_kinds), default=each.other_line_kind, return_dtype=pl.String)
-        kind = kind.when(core_type == key).then(own.fill_null(each.other_line_kind))
-    columns = {
-        "line": stored["name"].zip_with(stored["name"].is_not_null(), stored["display_name"]),
-        "line_id": stored["id"],
-        "events": stored["events"],
-    }
-    return planes(shard)[stored["plane"]].hstack(pl.DataFrame(columns)).with_columns(line_kind=kind)
+    names = stored["name"].zip_with(stored["name"].is_not_null(), stored["display_name"])
+    of_planes = planes(shard)[stored["plane"]]
+    kinds = map(_line_kind, *(each.to_list() for each in (of_planes["core_type"], names, stored["id"])))
+    return of_planes.hstack(
+        [
+            names.alias("line"),
+            stored["id"].alias("line_id"),
+            stored["events"],
+            pl.Series("line_kind", list(kinds), pl.String),
+        ]
+    )
 
 
 def lines_where(shard: Shard, condition: pl.Expr) -> Array:
@@ -164,7 +172,8 @@ def device_times(shard: Shard, rows: Rows) -> tuple[Array, Array]:
     starts, lengths = (
         (each if is_complete else each.fill_null(0)).to_numpy() for each in (offsets, durations)
     )
-    if min(starts.min(), lengths.min()) < 0 or max(starts.max(), lengths.max()) > TIME_MAX:
+    # Seen as unsigned, a negative time is huge, so one pass checks both bounds.
+    if any(each.view(np.uint64).max() > TIME_MAX for each in (starts, lengths)):
         starts, lengths = starts.clip(-TIME_MAX, TIME_MAX), lengths.clip(0, TIME_MAX)
     if _line_shifts_ps(shard).any():
         starts = starts + _line_shifts_ps(shard)[shard.space.line_of(rows)]
