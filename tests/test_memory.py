@@ -149,6 +149,8 @@ def test_the_size_of_a_devices_memory():
     kernel, op = [event("k", 0, 1)], spaces.op("a", 0, 1)
     assert size(spaces.gpu(kernel, memory_size=4096), changes((1, 5), allocator_name="GPU_0_bfc")) == 4096
     assert size(spaces.tpu(op, device_type_string="TPU v5 Lite")) == 16 * 2**30
+    assert size(spaces.tpu(op, device_type_string="TPU v4 Lite")) == 8 * 2**30
+    assert size(spaces.tpu(op, device_type_string="TPU v7x")) == 192 * 2**30 // 2
     assert size(spaces.tpu(op, device_type_string="TPU v99"), changes((1, 5), index_on_host=0)) == 100
     assert size(spaces.gpu(kernel), changes((1, 5), allocator_name="xla_gpu_host_bfc")) is None
     assert size(changes((1, 5), allocator_name="a")) is None

@@ -211,6 +211,7 @@ def test_an_unknown_gpu_gets_no_peak_of_another(device):
     [
         (("Nvidia", 9, 0), {"f8e4m3fn_f8e5m2": 8192, "s8_s8": 8192, "s8_bf16": 4096, "f32_f32": 4096}),
         (("Nvidia", 8, 0), {"f8e5m2_f8e5m2": 2048, "u8_s4": 4096, "s16_s16": 2048}),
+        (("Nvidia", 10, 3), {"s8_s8": 512, "f8e4m3fn_f8e4m3fn": 16384}),
         (("AMD", 9, 5), {"f4e2m1fn_f4e2m1fn": 16384, "f4e2m1fn_f8e4m3fn": 8192}),
     ],
 )

@@ -20,7 +20,7 @@ _FLOPS_PER_CYCLE: dict[str, tuple[int, dict[str, int]]] = {
     "Nvidia 8.9": (1024, {"f8": 2048, "s8": 2048}),
     "Nvidia 9.0": (4096, {"f8": 8192, "s8": 8192}),
     "Nvidia 10.0": (8192, {"f8": 16384, "s8": 16384, "f6": 16384, "f4": 32768}),
-    "Nvidia 10.3": (8192, {"f8": 16384, "f6": 16384, "f4": 49152}),
+    "Nvidia 10.3": (8192, {"f8": 16384, "s8": 512, "f6": 16384, "f4": 49152}),
     **dict.fromkeys(["AMD 9.0", "gfx908", "gfx90a"], (1024, {})),
     **dict.fromkeys(["AMD 9.4", "gfx940", "gfx941", "gfx942"], (2048, {"f8": 4096, "s8": 4096})),
     **dict.fromkeys(["AMD 9.5", "gfx950"], (4096, {"f8": 8192, "s8": 8192, "f6": 16384, "f4": 16384})),
@@ -29,16 +29,18 @@ _PER_CYCLE = pl.DataFrame(
     [{"model": model, "wide": wide, **narrow} for model, (wide, narrow) in _FLOPS_PER_CYCLE.items()],
     {"model": pl.String, **dict.fromkeys(["wide", *NARROW_PEAKS], pl.Float64)},
 )
-# These cards have 5.3 and 8 TB/s or more, and their traces record half. A figure past this is whole.
+# These cards have at least 5.3 and 8 TB/s, but their traces record half. A figure below this is doubled.
 _HALVED_BELOW = {"AMD 9.4": 4e12, "AMD 9.5": 6e12}
-# The published HBM of one device, in GiB. Up to v3 a device is one of a chip's two cores.
+# The published HBM of one device, in GiB. On v2, v3 and v7x a device is one of a chip's two cores.
 _TPU_MEMORY_GIB = {
     "tpu v2": 8,
     "tpu v3": 16,
     "tpu v4": 32,
+    "tpu v4 lite": 8,
     **dict.fromkeys(["tpu v5 lite", "tpu v5e"], 16),
     **dict.fromkeys(["tpu v5", "tpu v5p"], 95),
     **dict.fromkeys(["tpu v6 lite", "tpu v6e"], 32),
+    **dict.fromkeys(["tpu v7x", "tpu7x"], 96),
 }
 _ON_CHIP_STATS = {
     MEMORY_PEAKS[f"{memory}_{way}"]: f"peak_{memory}_{short}_bw_gigabytes_per_second"
@@ -63,6 +65,8 @@ class TpuPeaks(Backend):
 
 
 class GpuPeaks(Backend):
+    """A GPU's planes state its cores and clock rate, and its architecture gives the FLOPs per cycle."""
+
     def hardware(self, shard: Shard) -> pl.DataFrame:
         stats = self.plane_stats(
             shard,
