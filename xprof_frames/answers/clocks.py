@@ -18,20 +18,21 @@ CLOCKS = Table(
         "Added to the device's times in `events` and `module_runs`, it gives its host's. Null if unknown."
     ),
     min_offset_ps=integer("With a smaller offset, some work would start before its launch."),
-    max_offset_ps=integer("With a larger one, some work would end after its completion."),
+    max_offset_ps=integer("With a larger offset, some work would end after its completion."),
     method=text(
         "Work was paired with the host's events by `ids` or by `order`; or the device has the `same_clock` "
         "as the host, or that of its `chip`."
     ),
     launches=integer("The number of launches that were paired."),
-    completions=integer("The number of completions that were."),
-    misfits=integer("Those of them that come before their work's recorded end, by any offset that fits."),
+    completions=integer("The number of completions that were paired."),
+    misfits=integer("Completions that were left out, as they come before their work's recorded end."),
     op_clock_distance_ps=integer("How far the starts in `ops` lie from those in `events`, at most."),
     note=text("Why the offset is null, or less sure than its two bounds would make it."),
 )
 
 
 def _note() -> pl.Expr:
+    """The first of these notes that applies to a device."""
     least, most = pl.col("min_offset_ps"), pl.col("max_offset_ps")
     notes = {
         "no work was traced on this device": pl.col("method").is_null() & (pl.col("events") == 0),

@@ -22,7 +22,7 @@ COMPILATIONS = Table(
     step=integer("The step that it held up."),
     **shared("start_ps", "end_ps"),
     duration_ps=integer("The time in XLA's compiler, or in loading the program from the cache."),
-    total_ps=integer("That with the call's tracing and lowering. No time counts in two rows of a thread."),
+    total_ps=integer("The duration plus tracing and lowering. No time counts in two rows of a thread."),
     is_recompile=flag(
         "Whether the function was compiled or ran earlier in the trace; null if that may have been another "
         "of its name."
@@ -54,12 +54,16 @@ _LARGEST_COUNTED_ID = 2**31  # CPUs and GPUs count their programs, and TPUs hash
 
 
 def _carried(shard: Shard) -> pl.DataFrame:
+    """The `host_key`, `program_id` and function `key` of each program in the metadata planes."""
     found = programs.identify(shard, programs.entry_rows(shard)).unique()
     return found.select(pl.col("host_key").cast(pl.UInt32), "program_id", key=_MODULE_KEY)
 
 
 def _with_programs(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
-    """Add `program_id`: the next new program of that name to run, or else the next by its id."""
+    """Add `program_id`: the next new program of that name to run.
+
+    Failing that, a function's last compilations are laid against its programs with the highest ids.
+    """
     firsts = runs.unique([*_FUNCTION, "program_id"], keep="first", maintain_order=True).select(
         *_FUNCTION, "program_id", "run_step", ready_ps="start_ps"
     )
@@ -71,9 +75,8 @@ def _with_programs(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.
     )
     # Programs that were compiled ahead of time may run in any order.
     is_called = pl.col("call_ps").is_not_null()
-    is_sure = (is_called | (pl.len().over(_FUNCTION) == 1)) & pl.struct(
-        *_FUNCTION, "program_id"
-    ).is_last_distinct()
+    is_last_before_run = pl.struct(*_FUNCTION, "program_id").is_last_distinct()
+    is_sure = is_last_before_run & (is_called | (pl.len().over(_FUNCTION) == 1))
     found = found.with_columns(
         pl.when(is_sure).then("program_id"),
         step=pl.coalesce("step", pl.when(is_sure & is_called).then("run_step")),
@@ -142,12 +145,13 @@ def _compared(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.DataF
     carried = set(_carried(shard).rows())
 
     def module(host: int, key: str, program_id: int | None) -> Module | None:
-        """The name is checked, since an id from the cache may be that of another program."""
+        """The program, if it has this name. An id from the persistent cache may be another program's."""
         model = programs.model(shard, host, program_id) if (host, program_id, key) in carried else None
         return model.module if model else None
 
     @functools.cache
     def origin(host: int, key: str, program_id: int | None) -> frozenset[tuple[str, int, int]]:
+        """The places in the source that a lambda's program comes from. Empty for other functions."""
         program = module(host, key, program_id)
         return signatures.lambda_places(program) if program and key == "_lambda" else frozenset()
 
@@ -159,13 +163,14 @@ def _compared(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.DataF
     settled = []
     columns = ["event_id", *_FUNCTION, "program_id", "before", "since_ps", "is_recompile"]
     for event, host, key, own, before, since, is_recompile in asked.select(columns).rows():
-        if (mine := origin(host, key, own)) and mine != origin(host, key, before):
-            earlier = [each for each, start in latest_first[host, key] if start < since and each != own]
-            before = next((each for each in earlier if origin(host, key, each) == mine), None)
-            if before is not None or (earlier and all(origin(host, key, each) for each in earlier)):
-                is_recompile = before is not None
-        elif mine:
-            is_recompile = True
+        if place := origin(host, key, own):
+            if place != origin(host, key, before):
+                earlier = [each for each, start in latest_first[host, key] if start < since and each != own]
+                before = next((each for each in earlier if origin(host, key, each) == place), None)
+                if before is None and earlier and all(origin(host, key, each) for each in earlier):
+                    is_recompile = False  # every earlier lambda is known to be another one
+            if before is not None:
+                is_recompile = True
         old, new = module(host, key, before), module(host, key, own)
         changes = signatures.changes(old, new) if is_recompile and old and new and before != own else None
         settled.append((event, is_recompile, changes))

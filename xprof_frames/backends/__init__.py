@@ -1,4 +1,4 @@
-"""One file per kind of device. Each backend's rules end here, and importing its file enlists it."""
+"""The rules for each kind of device. Every file here is imported, and each `Backend` registers itself."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""What XLA's collectives and copies are, on any device."""
+"""How the backends that run XLA recognize and describe collectives and copies."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _GLOBAL_CORE_ID = 6  # its field in XProf's CoreDetails
 
 
 class XlaCommunication(Backend):
+    """Looks up in the HLO program what an op's own event does not tell."""
+
     def wrapped(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:
         from xprof_frames.hlo import collectives, programs
         from xprof_frames.hlo.module import parse_module_proto
@@ -28,38 +30,41 @@ class XlaCommunication(Backend):
         may_wrap = pl.col("category").is_in(["async-start", "custom fusion"])
         if not (found := definitions.filter(may_wrap)).height:
             return super().wrapped(shard, definitions)
-        # Hosts that carry the same program are asked once.
+        # Programs go by their digest, so that one is parsed once however many hosts carry it.
         digests = [(*key, each.digest) for key, each in programs.programs(shard).items()]
         found = found.with_columns(layout.planes(shard)["host_key"].gather(found["plane_row"]))
         schema = pl.Schema({"host_key": pl.UInt32, "program_id": pl.UInt64, "digest": pl.Binary})
         found = found.join(pl.DataFrame(digests, schema, orient="row"), on=_PROGRAM)
         data = {each.digest: each.data for each in programs.programs(shard).values() if each.data}
-        told: list[tuple[bytes, str, str | None]] = []
+        wrapped: list[tuple[bytes, str, str | None]] = []
         for digest, names in found.group_by("digest").agg(pl.col("name").unique()).rows():
-            with contextlib.suppress(BadDataError):  # the diagnostics tell of a corrupt program
+            with contextlib.suppress(BadDataError):  # `diagnostics` reports a corrupt program
                 kinds = collectives.wrapped_by(parse_module_proto(data.get(digest, b"")), set(names))
-                told += [(digest, *each) for each in kinds.items()]
+                wrapped += [(digest, *each) for each in kinds.items()]
         schema = pl.Schema({"digest": pl.Binary, "name": pl.String, "wraps": pl.String})
-        found = found.join(pl.DataFrame(told, schema, orient="row"), on=["digest", "name"])
+        found = found.join(pl.DataFrame(wrapped, schema, orient="row"), on=["digest", "name"])
         return found.select("op", "wraps").drop_nulls()
 
     def collective_facts(self, shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
         from xprof_frames.hlo import collectives, programs
 
         def facts(host: int, program_id: int | None, name: str, text: str | None, kind: str) -> Collective:
-            """The op's own text often tells, and then its program need not be parsed."""
-            told = collectives.from_text(text or "", kind)
-            model = programs.model(shard, host, program_id) if None in told else None
-            instruction = model and model.module.by_name.get(name)
-            inner = collectives.from_instruction(instruction, model.module) if model and instruction else None
-            # An all-reduce that is fused with a slice stays a reduce-scatter.
-            return inner._replace(kind=inner.kind if kind == activity.OTHER else kind) if inner else told
+            """Describe a collective from its own text, and parse its program only if that falls short."""
+            of_text = collectives.from_text(text or "", kind)
+            model = programs.model(shard, host, program_id) if None in of_text else None
+            if model is None or name not in model.module.by_name:
+                return of_text
+            if not (of_program := collectives.from_instruction(model.module.by_name[name], model.module)):
+                return of_text
+            # A known kind stands: an all-reduce that is fused with a slice is a reduce-scatter.
+            return of_program if kind == activity.OTHER else of_program._replace(kind=kind)
 
         rows = found.select(*_PROGRAM, "name", "long_name", "collective").rows()
         return found.hstack(pl.DataFrame([facts(*row) for row in rows], COLLECTIVE_FACTS, orient="row"))
 
 
 def _global_id(details: bytes | None) -> int | None:
+    """A core's id within its job, from the serialized `CoreDetails` of its plane."""
     from google.protobuf import empty_pb2, unknown_fields
     from google.protobuf.message import DecodeError
 

@@ -12,10 +12,11 @@ from xprof_frames.model.shard import Shard, remembered
 
 @remembered
 def op_events(shard: Shard) -> Array:
-    """GPU launches name their op too, and are no ops of a CPU."""
+    """The host events that name an HLO op, but for the launches of GPU kernels, which name theirs too."""
     rows = event_data.on_threads(shard, "hlo_op")
     rows = rows[~stat_columns.has(shard.space.event_stats, "correlation_id", rows)]
     if len(rows) and len(kernels := layout.events_of(shard, "GPU", "ops")):
+        # Not every launch has a correlation id, so leave out all events of a program that ran on a GPU.
         mine, on_gpus = (
             pl.DataFrame(
                 {"row": each, "host": shard.host_of(each), "id": event_data.stat(shard, "program_id", each)}
@@ -27,6 +28,7 @@ def op_events(shard: Shard) -> Array:
 
 
 def _devices(shard: Shard, rows: Array) -> pl.Series:
+    """The device of each op event, such as `CPU:0`."""
     return "CPU:" + event_data.stat(shard, "device_ordinal", rows).fill_null(0).cast(pl.String)
 
 

@@ -14,9 +14,11 @@ from xprof_frames.model.shard import Shard
 from xprof_frames.names import none_if_empty, parse_framework_ops
 
 _Found = tuple[Array, Array, pl.DataFrame]  # events, the definition of each, the definitions
+_MAY_BE_OP = "(?i)^memcpy|:[^: ]|:$|^Iterator:"  # spares most names the slower parsing
 
 
 def _parsed(texts: pl.Series) -> pl.DataFrame:
+    """The definitions that `name:type` texts give, and whether each text `parses` as an op."""
     parsed = parse_framework_ops(texts).with_columns(text=texts)
     return parsed.select(
         name="op_name",
@@ -27,11 +29,10 @@ def _parsed(texts: pl.Series) -> pl.DataFrame:
 
 
 def _by_name(shard: Shard, lines: Array, stages: Array) -> _Found:
+    """The events of these lines whose name parses as an op, other than the `stages`."""
     space, names = shard.space, shard.space.metadata["name"]
     on_host = np.isin(space.metadata["plane"].to_numpy(), space.lines["plane"].to_numpy()[lines])
-    entries = np.flatnonzero(
-        on_host & names.str.contains("(?i)^memcpy|:[^: ]|:$|^Iterator:").fill_null(False).to_numpy()
-    )
+    entries = np.flatnonzero(on_host & names.str.contains(_MAY_BE_OP).fill_null(False).to_numpy())
     parsed = _parsed(names[entries])
     entries, parsed = entries[parsed["parses"].to_numpy()], parsed.filter("parses")
     numbers = np.full(len(names), -1, np.int32)
@@ -45,6 +46,7 @@ def _by_name(shard: Shard, lines: Array, stages: Array) -> _Found:
 
 
 def _by_stage(shard: Shard, stages: Array) -> _Found:
+    """The input-pipeline stages among these events: those that also have a category."""
     space = shard.space
     rows = stages[stat_columns.has(space.event_stats, "_ipl_stage_cat", stages)]
     marks = stat_columns.fingerprints(space.event_stats, ["_ipl_stage_id", "_ipl_stage_cat"], rows)
@@ -58,6 +60,7 @@ def _by_stage(shard: Shard, stages: Array) -> _Found:
 
 
 def _by_stat(shard: Shard, rows: Array) -> _Found:
+    """These events as the ops that their `tf_op` names."""
     rows = rows[(event_data.own_stat(shard, "tf_op", rows).fill_null("") != "").to_numpy()]
     numbers, first = number_distinct(
         np.zeros(len(rows), np.uint8), *stat_columns.fingerprints(shard.space.event_stats, ["tf_op"], rows)
@@ -65,38 +68,21 @@ def _by_stat(shard: Shard, rows: Array) -> _Found:
     return rows, numbers, _parsed(event_data.own_stat(shard, "tf_op", rows[first]))
 
 
-def _ops(shard: Shard) -> Ops:
-    """An event counts under its name and under its `tf_op`, if it has both; the second nests in the first."""
+def _candidates(shard: Shard) -> list[_Found]:
+    """What each of the three rules finds on the hosts' threads."""
     space, lines = shard.space, layout.lines_of(shard, "HOST", "thread")
 
-    def on_threads(stat: str) -> Array:
+    def having(stat: str) -> Array:
         rows = stat_columns.owners_of(space.event_stats, stat)
         return rows[np.isin(space.line_of(rows), lines)]
 
-    stages, annotated = on_threads("_ipl_stage_id"), on_threads("tf_op")
+    stages, annotated = having("_ipl_stage_id"), having("tf_op")
     found = [_by_name(shard, lines, stages)]
-    found += [_by_stage(shard, stages)] if len(stages) else []
-    found += [_by_stat(shard, annotated)] if len(annotated) else []
-    firsts = np.cumsum([0, *(definitions.height for _, _, definitions in found)])
-    rows = np.concatenate([each[0] for each in found])
-    if not len(rows):
-        return executions.NO_OPS
-    order = np.argsort(rows, kind="stable")
-    rows, numbers = (
-        rows[order],
-        np.concatenate([each[1] + first for each, first in zip(found, firsts, strict=False)])[order],
-    )
-
-    planes = space.lines["plane"].to_numpy()[space.line_of(rows)]
-    ops, first = number_distinct(numbers, planes)
-    # In order of appearance: where two share a name, XProf keeps the first one's category.
-    ops, first = np.argsort(np.argsort(first))[ops], np.sort(first)
-    definitions = pl.concat([each[2] for each in found], how="diagonal")[numbers[first]].with_columns(
-        plane_row=planes[first],
-        core_type=pl.lit("HOST"),
-        is_counted=space.planes["name"][planes[first]] == layout.HOST_PLANE,
-    )
-    return Ops.of(definitions, executions.executions_of(shard, rows, ops))
+    if len(stages):
+        found.append(_by_stage(shard, stages))
+    if len(annotated):
+        found.append(_by_stat(shard, annotated))
+    return found
 
 
 class Threads(Backend):
@@ -105,4 +91,23 @@ class Threads(Backend):
     other_line_kind = "thread"
 
     def ops(self, shard: Shard) -> Ops:
-        return _ops(shard)
+        """An event with both an op's name and a `tf_op` gives two ops, the second nested in the first."""
+        events, numbers_by_rule, described = zip(*_candidates(shard), strict=True)
+        rows = np.concatenate(events)
+        if not len(rows):
+            return executions.NO_OPS
+        firsts = np.cumsum([0, *(each.height for each in described[:-1])])
+        numbers = np.concatenate([each + first for each, first in zip(numbers_by_rule, firsts, strict=True)])
+        order = np.argsort(rows, kind="stable")
+        rows, numbers = rows[order], numbers[order]
+
+        planes = shard.space.lines["plane"].to_numpy()[shard.space.line_of(rows)]
+        ops, first = number_distinct(numbers, planes)
+        # Renumber in order of appearance: where two share a name, XProf keeps the first one's category.
+        ops, first = np.argsort(np.argsort(first))[ops], np.sort(first)
+        definitions = pl.concat(described, how="diagonal")[numbers[first]].with_columns(
+            plane_row=planes[first],
+            core_type=pl.lit(self.core_type),
+            is_counted=shard.space.planes["name"][planes[first]] == layout.HOST_PLANE,
+        )
+        return Ops.of(definitions, executions.executions_of(shard, rows, ops))

@@ -37,7 +37,7 @@ class Gpu(XlaCommunication, GpuPeaks):
 
     def xprof_spans(self, shard: Shard, complete: bool) -> pl.DataFrame:
         def by_offset(shard: Shard, rows: Rows) -> tuple[Array, Array]:
-            """Whatever the lines' timestamps."""
+            """XProf spans a GPU by its events' offsets, and ignores the lines' timestamps."""
             events = shard.space.events.at(rows)
             return np.where(events.aggregated, 0, events.offsets), events.durations
 
@@ -65,7 +65,7 @@ def _ops(shard: Shard) -> Ops:
 
 
 def _started_ops(shard: Shard, rows: Array) -> pl.Series:
-    """A number for the op that each kernel starts. Null in the middle of an execution or of a graph."""
+    """For these kernels, a number for the op that each starts. Null within an execution or a graph."""
     found = _ops(shard)
     ran = found.executions
     alike = first_alike(found.definitions.select("name", "kernel"))
@@ -86,6 +86,10 @@ def _started_ops(shard: Shard, rows: Array) -> pl.Series:
 
 
 def _definitions(shard: Shard, examples: Array, matched: pl.Series) -> pl.DataFrame:
+    """The definition of each example kernel: from its HLO op, else its framework op, else its own name.
+
+    `matched` names the instruction of a kernel in a graph, where that was found.
+    """
     kernels = event_data.stored_names(shard, examples)
     texts = {
         name: event_data.stat(shard, name, examples, pl.String) for name in ("tf_op", "name", _OLD_OP_STAT)
@@ -116,10 +120,10 @@ def _definitions(shard: Shard, examples: Array, matched: pl.Series) -> pl.DataFr
         .otherwise(annotation)
     )
     has_scope = pl.col("hlo_provenance").str.contains("^[^:]").fill_null(False)
-    # What a graph costs cannot be shared out among the kernels that are left under its name.
     is_graph, is_matched = pl.col("name").str.starts_with(gpu_graphs.GRAPH), pl.lit(matched).is_not_null()
     return frame.with_columns(
         pl.when(is_hlo).then(pl.col("program_id", "recorded_flops", "recorded_bytes")).name.keep(),
+        # A graph's cost cannot be divided among the unmatched kernels that keep its name.
         pl.when(~is_graph).then(pl.col(gpu_executions.ESTIMATES)).name.keep(),
         kernel=kernels,
         name=pl.coalesce("name", pl.col("op_name") + "/" + kernel.fill_null(""), kernel),

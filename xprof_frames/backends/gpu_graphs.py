@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from xprof_frames.hlo.module import Instruction, Module
 
 GRAPH = "command_buffer"
-_ANY_COLLECTIVE = "nccl "  # the start of all their kinds
+_ANY_COLLECTIVE = "nccl "  # how the kind of every collective starts
 _SECOND_HALF = "splitKreduce|PostGSU"  # of a GEMM that was split along its contracted dimension
 _PROGRAM = ["plane_row", "program_id"]
 _MATCHES = pl.Schema({"event_id": pl.Int64, "instruction": pl.String})
@@ -27,12 +27,13 @@ _KINDS = pl.Schema({"kind": pl.String, "instruction": pl.String, "computation": 
 
 
 def matches(shard: Shard) -> pl.DataFrame:
-    """`event_id` and `instruction` of the kernels in graphs that can be told."""
+    """The `event_id` and `instruction` of each kernel in a graph whose instruction can be found."""
     stats = (each.get("hlo_op") for each in (shard.space.event_stats, shard.space.metadata_stats))
     if not any(stat and stat.texts.str.contains(GRAPH).any() for stat in stats):
         return _MATCHES.to_frame()
     matcher = _Matcher(shard)
     found = matcher.kernels()
+    # From the surest comparison to the loosest. Each takes the kernels that are still open.
     for window, with_alike in (("launch", True), ("run", True), ("run", False)):
         found = matcher.by_order(found, window, with_alike)
     # An instruction launches the same kernel each time. If it does not, the order was not the schedule's.
@@ -53,6 +54,7 @@ def matches(shard: Shard) -> pl.DataFrame:
 
 
 def _library_kind(kernel: pl.Expr) -> pl.Expr:
+    """The kind of a library's kernel, such as a GEMM or an NCCL collective, by its name. Else null."""
     from xprof_frames.hlo.schedule import LIBRARY_KINDS
 
     patterns = {kind: pattern for kind, (_, pattern) in LIBRARY_KINDS.items() if kind.startswith("nccl")}
@@ -65,17 +67,22 @@ def _library_kind(kernel: pl.Expr) -> pl.Expr:
 
 
 class _Matcher:
+    """Compares a shard's kernels with the schedules of their programs.
+
+    A kernel's `kind` is the name of a kernel that XLA generated, or else its `_library_kind`.
+    """
+
     def __init__(self, shard: Shard) -> None:
         from xprof_frames.hlo.schedule import Schedule
 
         self._shard, self._hosts = shard, layout.planes(shard)["host_key"].to_list()
         self._schedule_of = functools.cache(Schedule)
         self._named: set[tuple[int, int, str]] = set()  # the ops that ran outside graphs
-        self._launched: set[tuple[int, int, str]] = set()  # the names of kernels
+        self._launched: set[tuple[int, int, str]] = set()  # the names of the kernels that ran
         self._turn = functools.cache(Schedule.turn)
 
     def kernels(self) -> pl.DataFrame:
-        """The kernels of programs by start, with their `kind`, and the `instruction` if just one fits."""
+        """The kernels of programs by start, with their `kind`, and their `instruction` if only one fits."""
         shard = self._shard
         rows = event_data.having(shard, "hlo_op", layout.events_of(shard, "GPU", "ops"))
         marks = stat_columns.fingerprints(shard.space.event_stats, ["hlo_op", "program_id"], rows)
@@ -154,20 +161,22 @@ class _Matcher:
     def _identify(
         self, plane: int, program_id: int, name: str, kernel: str, library: str | None, in_graph: bool
     ) -> tuple[str | None, str | None, str | None]:
-        """A row of `_KINDS`."""
+        """A kernel's `kind`, and its `instruction` and `computation` if only one instruction fits."""
         if (module := self._module(plane, program_id)) is None:
             return None, None, None
-        kind, fitting = None, [module.by_name[name]] if not in_graph and name in module.by_name else []
-        if in_graph and (kind := kernel if kernel in self._schedule_of(module).of_kind else library):
-            fitting = self._candidates(module, plane, program_id, kind)
-        return (
-            (kind, fitting[0].name, fitting[0].computation.name) if len(fitting) == 1 else (kind, None, None)
-        )
+        if in_graph:
+            kind = kernel if kernel in self._schedule_of(module).of_kind else library
+            fitting = self._candidates(module, plane, program_id, kind) if kind else []
+        else:
+            kind, fitting = None, [module.by_name[name]] if name in module.by_name else []
+        if len(fitting) != 1:
+            return kind, None, None
+        return kind, fitting[0].name, fitting[0].computation.name
 
     def by_order(self, kernels: pl.DataFrame, window: str, with_alike: bool) -> pl.DataFrame:
-        """Fill `ordered` where a `launch` or a `run` holds as many kernels of a kind as the schedule.
+        """Name instructions in `ordered`, where a `launch` or `run` has the kernels that the schedule has.
 
-        `with_alike` takes it that fusions without a kernel of their own use that of one like them.
+        `with_alike` assumes that a fusion with no kernel of its own uses that of an equal fusion.
         """
         is_open = pl.col("kind").is_not_null() & pl.col("instruction").is_null() & pl.col("ordered").is_null()
         place = [*_PROGRAM, window]
@@ -209,8 +218,10 @@ class _Matcher:
     def _order(
         self, with_alike: bool, plane: int, program_id: int, kind: str, count: int
     ) -> tuple[str | None, bool, list[str]]:
+        """The computation that launches `count` such kernels, whether it is the entry, and their order."""
         module = self._module(plane, program_id)
         chosen = tuple(self._candidates(module, plane, program_id, kind, with_alike)) if module else ()
         if not module or not chosen or not (turn := self._turn(self._schedule_of(module), chosen, count)):
             return None, False, []
-        return turn[0].name, turn[0] is module.entry, [each.name for each in turn[1]]
+        computation, instructions = turn
+        return computation.name, computation is module.entry, [each.name for each in instructions]

@@ -1,4 +1,4 @@
-"""What a shard tells of its collectives, for the answers that compare the members across a run."""
+"""When each device came to a collective and left it. Answers compare these times across a run's hosts."""
 
 import polars as pl
 
@@ -11,7 +11,7 @@ from xprof_frames.model.shard import Shard, per_filter
 
 @per_filter
 def measured(shard: Shard) -> pl.DataFrame:
-    """`transfers` with their sizes, `step` and `exposed_ps`."""
+    """The transfers with their sizes, `step`, and `exposed_ps`: the time that other work did not hide."""
     found, is_copy = transfers.described(shard, transfers.transfers(shard)), pl.col("activity") == "copy"
     by_collectives = pl.when(is_copy).then(states.covered(shard, found, "collective")).otherwise(0)
     return found.with_columns(
@@ -26,7 +26,7 @@ def _with_barriers(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
     if not barriers.height:
         return found.with_columns(barrier_ps=pl.lit(None, pl.Int64))
     barriers = barriers.with_columns(devices.keys_of(shard, barriers))
-    # The unfiltered ones, or a filter would hand the barrier on to a later collective.
+    # Take all collectives: if a filter hid one, its barrier would go to a later one.
     after = transfers.transfers(shard.whole).filter(activity="collective")
     start = event_data.recorded_starts(shard, after["event_id"])
     after = after.select("device_key", "event_id", start_ps=start, end_ps=start + pl.col("duration_ps"))
@@ -49,7 +49,7 @@ def _with_barriers(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
 def collectives(shard: Shard) -> pl.DataFrame:
     """The collectives, with `came_ps` and `left_ps` by the events' own clock, which a host's devices share.
 
-    What a helper core does for a collective of its main core is no further collective.
+    A SparseCore's work for a collective of its TensorCore does not count as another collective.
     """
     found = devices.described(shard, measured(shard).filter(activity="collective"), "is_helper", "leader_key")
     found = found.join(

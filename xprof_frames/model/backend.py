@@ -37,21 +37,22 @@ class Backend:
     rank: ClassVar[int] = 100  # its ops come after those of lower ranks
 
     def __init_subclass__(cls) -> None:
+        """Register a class that sets its own `core_type`, and keep `BACKENDS` in order of rank."""
         if "core_type" in vars(cls):
             ranked = sorted({**BACKENDS, cls.core_type: cls()}.values(), key=lambda each: each.rank)
             BACKENDS.clear()
             BACKENDS.update({each.core_type: each for each in ranked})
 
     def ops(self, shard: Shard) -> Ops:
-        """What ran, and when."""
+        """The definitions and executions of its ops, whatever the filter."""
         raise NotImplementedError
 
     def wrapped(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:
-        """By `op`, the kind of collective, or `copy`, that it `wraps`, where its own text may not tell."""
+        """For ops that hide a transfer, their `op` and what each `wraps`: a kind of collective, or `copy`."""
         return definitions.clear().select("op", wraps=pl.lit(None, pl.String))
 
     def helper_waits(self, shard: Shard) -> pl.DataFrame:
-        """`device_key`, `start_ps` and `end_ps` of each wait of a core for its helpers."""
+        """The `device_key`, `start_ps` and `end_ps` of each time that a core waits for its helper cores."""
         return pl.DataFrame(schema={"device_key": pl.UInt32, "start_ps": pl.Int64, "end_ps": pl.Int64})
 
     def barriers(self, shard: Shard) -> pl.DataFrame:
@@ -63,19 +64,25 @@ class Backend:
         return layout.planes(shard).clear().select("plane_row", global_id=pl.lit(None, pl.Int64))
 
     def async_ops(self, shard: Shard) -> Ops:
-        """Transfers that the trace shows whole, from start to done, beside the ops."""
+        """The transfers that the trace shows as one event from start to done, on a line of their own."""
         return executions.NO_OPS
 
     def collective_facts(self, shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
-        """Add `COLLECTIVE_FACTS` by `host_key`, `program_id`, `name`, `long_name` and `collective`."""
+        """Add the `COLLECTIVE_FACTS` to a frame of collectives.
+
+        The frame has `host_key`, `program_id`, `name`, `long_name`, and their kind in `collective`.
+        """
         return found.hstack(conform(found.select(kind="collective"), COLLECTIVE_FACTS))
 
     def devices(self, shard: Shard) -> pl.DataFrame:
-        """`plane_row`, `device`, `chip`, and the number of `events` that the filter left."""
+        """Its devices, with `plane_row`, `device`, `chip` and the number of `events` left by the filter."""
         return self.planes(shard).select("plane_row", "device", "chip", "events")
 
     def loops(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame | None:
-        """Where ops do not nest: each one's `loop`, its `trips`, `is_nested`, and whether `in_branch`."""
+        """Per definition, the `loop` that holds it, its `trips`, `is_nested` and `in_branch`; or None.
+
+        Only a backend that is not serial is asked, since elsewhere a loop's event holds its body's.
+        """
         return None
 
     def module_events(self, shard: Shard) -> pl.DataFrame:
@@ -91,7 +98,7 @@ class Backend:
         )
 
     def hardware(self, shard: Shard) -> pl.DataFrame:
-        """`host_key`, `hardware`, and one device's `peak_flops_per_s` and `peak_bytes_per_s`."""
+        """Per `host_key`, the `hardware`, and one device's `peak_flops_per_s` and `peak_bytes_per_s`."""
         stats = self.plane_stats(
             shard,
             device_type_string=pl.String,
@@ -106,12 +113,15 @@ class Backend:
         )
 
     def xprof_spans(self, shard: Shard, complete: bool) -> pl.DataFrame:
-        """`plane_row`, `device`, `start_ps` and `end_ps` of what XProf's total time covers."""
+        """The `plane_row`, `device`, `start_ps` and `end_ps` of the spans that XProf's total time covers.
+
+        `complete` is the argument of `op_metrics_db`: it adds devices that XProf does not see.
+        """
         is_spanned = pl.col("line_kind").is_in(["ops", "steps"]) & (pl.col("core_type") == self.core_type)
         return event_data.extents(shard, is_spanned, layout.device_times)
 
     def host_events(self, shard: Shard) -> Array:
-        """The events on the host's threads that are this backend's ops, and so no work of the host."""
+        """The events on the hosts' threads that are this backend's ops, and not the host's own work."""
         return np.empty(0, np.int64)
 
     def planes(self, shard: Shard) -> pl.DataFrame:

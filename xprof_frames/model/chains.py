@@ -3,7 +3,7 @@
 import polars as pl
 
 _NAME, _CATEGORY = pl.col("name"), pl.col("category")
-_LONGEST = 8  # rounds, each of which doubles the length of the chains that are followed
+_MOST_ROUNDS = 8  # each round doubles the length of the chains that are followed, up to 256 links
 _STEP = r"-(?:update|done)((?:\.[[:word:]]+)*)$"
 
 
@@ -19,6 +19,7 @@ IS_LINK = IS_START | IS_UPDATE | IS_DONE
 
 
 def _as_start(name: pl.Expr) -> pl.Expr:
+    """The start's name that goes with a link's name: `copy-start.1` for `copy-done.1`."""
     return name.str.replace(f"^(send|recv){_STEP}", "$1$2").str.replace(_STEP, "-start$1")
 
 
@@ -26,13 +27,14 @@ def start_names(links: pl.DataFrame, place: list[str]) -> pl.Series:
     """The name of the start of each link's chain. `place` are the columns within which names are unique."""
 
     def looked_up(frame: pl.DataFrame, column: str) -> pl.Series:
+        """For the link that each row names in `column`, the name of the link before that."""
         known = frame.select(*place, **{column: "name"}, found="before").unique([*place, column])
         return frame.join(known, on=[*place, column], how="left", nulls_equal=True, maintain_order="left")[
             "found"
         ]
 
-    # The numbers of a done and its start need not agree, so its own name counts only if the operand is no
-    # link. That is so for a fusion, which takes the elements of its start's tuple.
+    # A done's number need not be its start's, so follow its first operand. Guess from the name only if that
+    # is no link, as with a fusion, which takes the elements of its start's tuple.
     operand = pl.col("long_name").str.extract(r" = .*?%([^ ,()]+)[,)]")
     is_link = operand.str.contains(r"-(start|update)(\.[[:word:]]+)*$|^(send|recv)(\.|$)")
     links = links.select(*place, "name", operand=operand, is_link=is_link, is_start=IS_START, before=_NAME)
@@ -40,7 +42,7 @@ def start_names(links: pl.DataFrame, place: list[str]) -> pl.Series:
     links = links.with_columns(
         before=pl.when("is_start").then(_NAME).when(is_operand).then("operand").otherwise(_as_start(_NAME))
     )
-    for _ in range(_LONGEST):
+    for _ in range(_MOST_ROUNDS):
         earlier = looked_up(links, "before").fill_null(links["before"])
         if earlier.equals(links["before"]):
             break

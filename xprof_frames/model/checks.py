@@ -30,6 +30,7 @@ DIAGNOSTICS = Table(
 
 @fact
 def findings(space: Space) -> list[tuple[Any, ...]]:
+    """The fields of each `Problem` in a file's content."""
     found = (
         *space.problems,
         *_capture_trouble(space),
@@ -41,20 +42,26 @@ def findings(space: Space) -> list[tuple[Any, ...]]:
 
 
 def problems(host: Host) -> list[Problem]:
+    """The problems of a host's file, and those that arose in reading it with others."""
     return [*(Problem(*row) for row in findings(host)), *host.problems]
 
 
 def serious(hosts: Iterable[Host]) -> list[str]:
     """A line for each problem that makes numbers unreliable."""
     return [
-        f"{host.file or host.name}: {problem.message}" + f" ({problem.count:,})" * (problem.count > 1)
+        f"{host.file or host.name}: {_with_count(problem)}"
         for host in hosts
         for problem in problems(host)
         if problem.severity != "info"
     ]
 
 
+def _with_count(problem: Problem) -> str:
+    return f"{problem.message} ({problem.count:,})" if problem.count > 1 else problem.message
+
+
 def _capture_trouble(space: Space) -> Iterator[Problem]:
+    """What the profiler itself reported or dropped."""
     for severity, kind, texts in (
         ("warning", "capture_error", space.errors),
         ("info", "capture_warning", space.warnings),
@@ -64,9 +71,8 @@ def _capture_trouble(space: Space) -> Iterator[Problem]:
             yield Problem("warning" if is_loss else severity, kind, f"the capture reported: {message}", count)
     for stats in (space.plane_stats, space.event_stats):
         if stat := stats.get("dropped_traces"):
-            count = min(
-                int(stat_columns.values(stat, pl.Float64).fill_nan(0).clip(0, INT64_MAX).sum()), INT64_MAX
-            )
+            counts = stat_columns.values(stat, pl.Float64).fill_nan(0).clip(0, INT64_MAX)
+            count = min(int(counts.sum()), INT64_MAX)
             yield Problem("warning", "dropped_traces", "the device dropped events; times are too low", count)
     is_only_programs = space.planes["name"].to_list() == [layout.METADATA_PLANE] and space.metadata.height
     if not len(space.events) and not is_only_programs:
@@ -74,6 +80,7 @@ def _capture_trouble(space: Space) -> Iterator[Problem]:
 
 
 def _dangling_ids(space: Space) -> Iterator[Problem]:
+    """Ids that refer to metadata which the plane does not define."""
     if space.metadata["is_missing"].any():
         count = int(space.metadata["is_missing"].to_numpy()[space.events.metadata].sum())
         yield Problem(
@@ -82,7 +89,8 @@ def _dangling_ids(space: Space) -> Iterator[Problem]:
     unnamed = dangling = 0
     for stats in (space.metadata_stats, space.event_stats):
         for name, stat in stats.items():
-            unnamed += len(stat.owners) * name.startswith(UNNAMED)
+            if name.startswith(UNNAMED):
+                unnamed += len(stat.owners)
             if stat.texts.has_nulls() and Kind.REF in stat.kinds_used:
                 dangling += stat.texts[stat.bits[stat.kinds == Kind.REF]].null_count()
     yield Problem(
@@ -92,13 +100,13 @@ def _dangling_ids(space: Space) -> Iterator[Problem]:
 
 
 def _odd_times(space: Space) -> Iterator[Problem]:
+    """Times that had to be shifted or clipped."""
     is_unix = space.lines["timestamp_ns"].to_numpy() > UNIX_TIME_NS
     yield Problem(
         "info", "unix_timestamps", "lines are in Unix time, read from the capture's start", int(is_unix.sum())
     )
-    is_far = (np.abs(layout.line_starts_ns(space).astype(float)) > TIME_MAX / 1000) & (
-        np.diff(space.line_bounds) > 0
-    )
+    has_events = np.diff(space.line_bounds) > 0
+    is_far = has_events & (np.abs(layout.line_starts_ns(space).astype(float)) > TIME_MAX / 1000)
     yield Problem(
         "warning",
         "time_out_of_range",
@@ -116,7 +124,9 @@ def _misfits(space: Space) -> Iterator[Problem]:
     for stats in (space.metadata_stats, space.event_stats):
         for name in sorted(stat_columns.WELL_KNOWN.keys() & stats.keys()):
             stat, dtype = stats[name], stat_columns.WELL_KNOWN[name]
-            fitting = {Kind.NONE, Kind.INT64, Kind.UINT64, *([Kind.DOUBLE] if dtype is pl.Float64 else [])}
+            fitting = {Kind.NONE, Kind.INT64, Kind.UINT64}
+            if dtype is pl.Float64:
+                fitting.add(Kind.DOUBLE)
             if dtype is not pl.String and not stat.kinds_used <= fitting:
                 lost = stat_columns.values(stat, dtype).null_count() - int((stat.kinds == Kind.NONE).sum())
                 yield Problem(

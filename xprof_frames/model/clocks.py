@@ -1,8 +1,8 @@
 """How far each device's clock is from its host's.
 
-No work starts before its launch, which gives the least offset, and none ends after its completion,
-which gives the most. An offset applies to the events' own times. Ops may use a further clock, so they
-reach the host's through their events: see `on_host`.
+No work starts before its launch, which gives a lower bound for the offset. None ends after its completion,
+which gives an upper bound. An offset applies to the events' own times. Ops may be timed by yet another
+clock, so `on_host` places them by their events.
 """
 
 import polars as pl
@@ -14,11 +14,8 @@ from xprof_frames.model.shard import Shard, remembered
 
 @remembered
 def _line_devices(shard: Shard) -> pl.Series:
+    """The `device_key` of each line."""
     return devices.keys_of(shard, layout.lines(shard))
-
-
-def _starts(shard: Shard, frame: pl.DataFrame, column: str) -> pl.Series:
-    return event_data.recorded_starts(shard, frame[column])
 
 
 @remembered
@@ -34,7 +31,7 @@ def launches(shard: Shard) -> pl.DataFrame:
 
 @remembered
 def launches_of_runs(shard: Shard) -> pl.DataFrame:
-    """`module_run` and `launch_event_id`: the host event that launched its first linked event."""
+    """For each `module_run`, the `launch_event_id` of its first event that has a launch, or null."""
     launched = module_runs.module_events(shard).join(launches(shard), on="event_id")
     runs = module_runs.module_runs(shard).select("module_run", *module_runs.RUN_KEY)
     firsts = launched.sort("start_ps", "event_id").unique(module_runs.RUN_KEY, keep="first")
@@ -43,19 +40,24 @@ def launches_of_runs(shard: Shard) -> pl.DataFrame:
 
 
 def _sightings(shard: Shard) -> pl.DataFrame:
-    """Device events with a host's `launch_ps` or `completion_ps`, and whether they paired `by_order`."""
+    """Device events with the host's time of their `launch_ps` or `completion_ps`.
+
+    `by_order` is true where no id links the two.
+    """
     launched = launches(shard).filter(pl.col("kind") != "order")
-    # A completion names the run, or shares its launch.
+    # A completion either has the run's id, or was caused by the same launch as the run.
     done = links.links(shard).join(
         event_data.thread_events(shard, *COMPLETIONS), left_on="to_event_id", right_on="event_id", how="semi"
     )
     siblings = done.join(launched.filter(kind="context"), left_on="from_event_id", right_on="launch_event_id")
     named = links.completions(shard).rename({"from_event_id": "event_id"})
     done = pl.concat(each.select("event_id", "to_event_id") for each in (named, siblings)).unique()
+    launch_starts = event_data.recorded_starts(shard, launched["launch_event_id"])
+    completion_starts = event_data.recorded_starts(shard, done["to_event_id"])
     found = pl.concat(
         [
-            launched.select("event_id", launch_ps=_starts(shard, launched, "launch_event_id")),
-            done.select("event_id", completion_ps=_starts(shard, done, "to_event_id")),
+            launched.select("event_id", launch_ps=launch_starts),
+            done.select("event_id", completion_ps=completion_starts),
             links.by_order(shard).with_columns(by_order=True),
         ],
         how="diagonal",
@@ -68,7 +70,7 @@ def _sightings(shard: Shard) -> pl.DataFrame:
 
 
 def _without_cut_off_parts(shard: Shard, seen: pl.DataFrame) -> pl.DataFrame:
-    """A module event that the capture cut off reaches to the capture's edge, far past its device's ops."""
+    """Trim module events to their device's ops. One that the capture cut off reaches far past those."""
     lines = layout.lines(shard)
     planes = lines.filter(pl.col("line_kind") == "modules")["plane_row"].implode()
     has_modules = (pl.col("line_kind") == "ops") & pl.col("plane_row").is_in(planes)
@@ -83,7 +85,7 @@ def _without_cut_off_parts(shard: Shard, seen: pl.DataFrame) -> pl.DataFrame:
 
 
 def _estimate(least: pl.Expr, most: pl.Expr) -> pl.Expr:
-    """The profiler has set the clocks already, so they stand unless the bounds speak against them."""
+    """The offset for these bounds. The profiler aligns the clocks, so it is 0 if the bounds bear that out."""
     is_close = (least >= -LATENCY_PS) | (most <= LATENCY_PS)
     return (
         pl.when(is_close, least.fill_null(0) <= 0, most.fill_null(0) >= 0)
@@ -96,7 +98,10 @@ def _estimate(least: pl.Expr, most: pl.Expr) -> pl.Expr:
 
 
 def _bounds(seen: pl.DataFrame) -> pl.DataFrame:
-    """Real traces record some ends far too late. Those `misfits` bound nothing."""
+    """Each device's bounds on its offset.
+
+    Real traces record some ends far too late. Their completions count as `misfits`, and bound nothing.
+    """
     least, lag = (pl.col("launch_ps") - pl.col("start_ps")).max(), pl.col("completion_ps") - pl.col("end_ps")
     is_misfit = (lag < least).fill_null(False) | (lag < (lag.median() - 2 * LATENCY_PS).clip(upper_bound=0))
     return seen.group_by("device_key").agg(
@@ -111,11 +116,12 @@ def _bounds(seen: pl.DataFrame) -> pl.DataFrame:
 
 @remembered
 def offsets(shard: Shard) -> pl.DataFrame:
-    """Per `device_key`, in order: `offset_ps`, null where the trace cannot tell, and its evidence."""
+    """A row per `device_key`, with its `offset_ps`, null if the trace cannot tell, and the evidence."""
     bounds = _bounds(_without_cut_off_parts(shard, _sightings(shard)))
     known = devices.devices(shard)
     is_host = pl.col("shares_host_clock") | pl.col("device").is_null()
     has_own = pl.col("device_key").is_in(bounds["device_key"].implode())
+    # A SparseCore takes its chip's bounds, unless it has some and the chip has none.
     follows_chip = ~has_own | pl.col("leader_key").is_in(bounds["device_key"].implode())
     return (
         known.with_columns(clock=pl.when(follows_chip).then("leader_key").otherwise("device_key"))

@@ -3,7 +3,6 @@
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.intervals import sweep
 from xprof_frames.model import event_data, layout
 from xprof_frames.model.shard import Shard
 
@@ -22,7 +21,7 @@ _AROUND = {
 }
 _START, _END, _NAME = pl.col("start_ps"), pl.col("end_ps"), pl.col("name")
 _SPAN = ["host_key", "thread", "event_id", "start_ps", "end_ps"]
-# Making a module anew and reading a file take longer than these. Finding both in memory takes far less.
+# A real lowering, and a load from the persistent cache, take at least this. Hits in memory take far less.
 _LEAST_LOWERING_PS, _LEAST_LOADING_PS = 10**9, 5 * 10**8
 
 
@@ -33,7 +32,7 @@ def function_of(module: pl.Expr) -> pl.Expr:
 
 
 def key_of(function: pl.Expr) -> pl.Expr:
-    """What is left of a function's name in that of its module."""
+    """A function's name as XLA spells it in a module's name, so that the two can be joined."""
     return function.str.replace_all("[^A-Za-z0-9_.-]", "_").str.strip_chars_end("_")
 
 
@@ -60,6 +59,7 @@ def _around(inner: pl.DataFrame, outer: pl.DataFrame, *, any_thread: bool = Fals
 
 
 def _outside(inner: pl.DataFrame, outer: pl.DataFrame, *, any_thread: bool = False) -> pl.DataFrame:
+    """The rows of `inner` that no event of `outer` contains."""
     found = _around(inner, outer, any_thread=any_thread)
     return found.filter(pl.col("event_id_right").is_null()).select(inner.columns)
 
@@ -70,12 +70,17 @@ def _holds(outer: pl.DataFrame, inner: pl.DataFrame) -> pl.Expr:
 
 
 def _outermost(spans: pl.DataFrame, *by: str) -> pl.DataFrame:
+    """The spans that no other of their group contains, in order of time."""
     ordered = spans.sort(_START, -_END, "event_id")
     return ordered.filter((_END.cum_max().shift() < _END).over(by).fill_null(True))
 
 
 def _calls(shard: Shard, events: pl.DataFrame) -> pl.DataFrame:
-    """Calls by their function's `name`. `has_run` is false of one that was only traced."""
+    """The calls of compiled functions, by `name`.
+
+    `has_run` is false for a call that was only traced. `is_of_compiled` marks the call of a function that
+    was compiled ahead of time.
+    """
     calls, launches = events.filter(role="call"), events.filter(role="launch")
     is_outermost = pl.col("event_id").is_in(_outermost(calls, "host_key", "thread")["event_id"].implode())
     shows_launches = pl.col("host_key").is_in(launches["host_key"].unique().implode())
@@ -96,7 +101,7 @@ def _calls(shard: Shard, events: pl.DataFrame) -> pl.DataFrame:
 
 
 def _recorded(events: pl.DataFrame) -> pl.DataFrame:
-    """The outermost event of each compilation. XLA's own may be on any thread."""
+    """The outermost event of each compilation, with its `outcome`. XLA's events may be on any thread."""
     lookups, backends = events.filter(role="lookup"), events.filter(role="backend")
     outcome = pl.when(_holds(lookups, backends)).then(pl.lit("compiled")).otherwise(pl.lit("cache_hit"))
     of_jax = pl.concat([lookups, backends])
@@ -112,7 +117,10 @@ def _recorded(events: pl.DataFrame) -> pl.DataFrame:
 
 
 def _unrecorded(events: pl.DataFrame, calls: pl.DataFrame, recorded: pl.DataFrame) -> pl.DataFrame:
-    """Without the Python tracer, a hit in the persistent cache is a pause between lowering and launch."""
+    """The probable hits in the persistent cache: pauses between a lowering and its launch.
+
+    Only the Python tracer records an event for a hit.
+    """
     lowerings = events.filter(role="lowering")
     lowerings = lowerings.filter(
         _END - _START >= _LEAST_LOWERING_PS, ~_holds(lowerings, events.filter(role="lowering_frame"))
@@ -162,8 +170,9 @@ def _with_functions(
 
 
 def _totals(found: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
-    """By `event_id`, `total_ps`: the stall, less those of the compilations that it set off while tracing."""
+    """The `total_ps` of each `event_id`: how long its call stalled, less the compilations nested in that."""
     found = found.sort("end_ps")
+    # A stall begins with the call, or where the call's previous compilation ended.
     earlier_end = _END.shift().over("host_key", "thread", "call_id")
     since = (
         pl.when(pl.col("call_id").is_null()).then(_START).otherwise(earlier_end.fill_null(pl.col("call_ps")))
@@ -184,13 +193,8 @@ def _totals(found: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
         .unique("event_id", keep="last")
     )
     parts = pl.concat([found.with_columns(start_ps=since).select(_SPAN), apart.select(_SPAN)])
-    parts = parts.with_columns(line=pl.struct("host_key", "thread").rank("dense").cast(pl.Int64))
-    lines, starts, ends = (
-        each.to_numpy() for each in parts.sort("line", _START, -_END)["line", "start_ps", "end_ps"]
-    )
-    own = sweep.self_times(sweep.parents(*sweep.separate(lines, starts, ends)), ends - starts)
-    parts = parts.sort("line", _START, -_END).with_columns(total_ps=own)
-    return parts.group_by("event_id").agg(pl.col("total_ps").sum())
+    nested = intervals.nest(parts, ["host_key", "thread"])
+    return nested.group_by("event_id").agg(total_ps=pl.col("self_time_ps").sum())
 
 
 def find(shard: Shard) -> tuple[pl.DataFrame, pl.DataFrame] | None:

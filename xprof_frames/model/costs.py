@@ -22,6 +22,7 @@ _CONTAINERS = ["while", "conditional", "call", "megacore fusion"]
 
 
 def _recorded(cost: str) -> pl.Expr:
+    """A cost as the trace records it: that of the op's metadata plus that of its event."""
     of_metadata, of_event = pl.col(f"recorded_{cost}"), pl.col(f"extra_{cost}")
     whole = pl.coalesce(of_metadata + of_event, of_metadata, of_event)
     return pl.when(whole >= 0).then(whole)  # XLA's -1 is unknown
@@ -41,7 +42,7 @@ def _derived() -> dict[str, pl.Expr]:
     is_estimated = (flops.is_null() & pl.col("estimated_flops").is_not_null()) | (
         recorded_bytes.is_null() & estimated_bytes.is_not_null()
     )
-    recorded_zero = pl.when(~is_custom).then(model_flops)  # a JSON trace has no `flops` to tell it
+    recorded_zero = pl.when(~is_custom).then(model_flops)  # a JSON trace has only `model_flops`
     return {
         "flops": flops.fill_null(pl.col("estimated_flops")),
         "model_flops": pl.when(model_flops > 0)

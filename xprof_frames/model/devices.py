@@ -13,6 +13,7 @@ _TRAITS = ("is_helper", "is_serial", "shares_host_clock")
 
 @per_filter
 def _reported(shard: Shard) -> pl.DataFrame:
+    """The devices that the backends report, with their traits and the `events` that the filter left."""
     found = pl.concat(
         each.devices(shard).with_columns(
             pl.col("events").cast(pl.Int64),
@@ -52,13 +53,13 @@ def described(shard: Shard, frame: pl.DataFrame, *columns: str) -> pl.DataFrame:
 
 
 def labelled(shard: Shard, frame: pl.DataFrame, *columns: str) -> pl.DataFrame:
-    """The same with `run`, `host` and `device`."""
+    """Add `run`, `host`, `device` and these columns of `devices` to a frame with `device_key`."""
     return shard.labelled(described(shard, frame, *_PLACE, *columns))
 
 
 @figures(devices=pl.Int64, events=pl.Int64)
 def counts(shard: Shard) -> pl.DataFrame:
-    """The main cores that have events, and the events."""
+    """Per host, the number of main cores that have events, and the number of events."""
     active = _reported(shard).filter(pl.col("events") > 0, ~pl.col("is_helper")).unique(_PLACE)
     lines = layout.lines(shard).select("host_key", events=layout.kept_per_line(shard))
     parts = [shard.names.select("host_key"), active.select("host_key", devices=1), lines]

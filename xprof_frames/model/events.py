@@ -39,6 +39,7 @@ EVENTS = Table(
 
 @fact
 def event_stat_holdings(space: Space) -> dict[str, int]:
+    """For each stat that events have or inherit, what its column must be able to hold."""
     has_events = np.zeros(space.planes.height, bool)
     has_events[space.lines.filter(pl.col("events") > 0)["plane"].to_numpy()] = True
     is_relevant = has_events[space.metadata["plane"].to_numpy()]
@@ -53,16 +54,19 @@ def stat_types(hosts: Sequence[Host]) -> dict[str, tuple[str, DType]]:
 
 
 def line_column(shard: Shard, name: str, rows: Rows) -> pl.Series:
+    """A column of `layout.lines`, for each of these events."""
     column, line = layout.lines(shard)[name], layout.only_line(shard.space, rows)
     return column[shard.space.line_of(rows)] if line is None else column.new_from_index(line, row_count(rows))
 
 
 def _within_hosts(shard: Shard, rows: Rows, event_ids: Array | pl.Series) -> pl.Series:
+    """Turn rows of the shard into ids that count from the first event of each row's host."""
     ids = pl.Series(event_ids).cast(pl.Int64)
     return ids - pl.Series(shard.event_bounds[shard.host_of(rows)]) if len(shard.hosts) > 1 else ids
 
 
 def core_column(shard: Shard, name: str, rows: Rows) -> pl.Series:
+    """One of the declared columns of `events`, for these rows."""
     match name:
         case "event_id":
             return _within_hosts(shard, rows, row_numbers(rows))
@@ -89,9 +93,9 @@ def core_column(shard: Shard, name: str, rows: Rows) -> pl.Series:
 
 
 def host_work(shard: Shard) -> pl.DataFrame:
-    """What the hosts' threads did, with the `entry` and `line_row` of each event.
+    """The spans of what the hosts' threads did, with the metadata `entry` and `line_row` of each.
 
-    A step annotation covers everything and says nothing, so those are left out.
+    Step annotations, which cover everything, and the ops of a CPU device are left out.
     """
     others = [step_annotations.annotations(shard)["event_id"].to_numpy()]
     others += [each.host_events(shard) for each in layout.BACKENDS.values()]
@@ -108,7 +112,7 @@ def kept_rows(shard: Shard) -> Rows:
 
 
 def table(shards: Shards, context: Sequence[Host] = ()) -> pl.LazyFrame:
-    """`context` are the hosts that decide the columns, where those are more than are wanted."""
+    """The `events` table. Where `shards` are only some hosts, `context` has all that decide its columns."""
     stats = stat_types(context or shards.hosts)
 
     def part(shard: Shard) -> lazy.Part:

@@ -8,7 +8,7 @@ from xprof_frames.model.layout import BACKENDS, METADATA_PLANE
 from xprof_frames.model.memories import ON_CHIP
 from xprof_frames.model.shard import Shard
 
-# By the start of an element type's name. Wider types are held to the 16-bit `peak_flops_per_s`.
+# The peaks of narrow types, by how a type's name starts. Wider ones use the 16-bit `peak_flops_per_s`.
 NARROW_PEAKS = {family: f"peak_{family}_flops_per_s" for family in ("f8", "s8", "f6", "f4")}
 MEMORY_PEAKS = {"hbm": "peak_bytes_per_s", **{memory: f"peak_{memory}_bytes_per_s" for memory in ON_CHIP}}
 PEAKS = ["peak_flops_per_s", *NARROW_PEAKS.values(), *MEMORY_PEAKS.values()]
@@ -16,10 +16,11 @@ PEAKS = ["peak_flops_per_s", *NARROW_PEAKS.values(), *MEMORY_PEAKS.values()]
 
 @figures(hardware=pl.String, memory_bytes=pl.Int64, **dict.fromkeys(PEAKS, pl.Float64))
 def hardware(shard: Shard) -> pl.DataFrame:
+    """Each host's kind of device, its `PEAKS`, and its `memory_bytes`, or else an allocator's capacity."""
     found = [
         each.hardware(shard) for each in BACKENDS.values() if each.side == "device" and not each.is_helper
     ]
-    # A program alone does not say what it was compiled for.
+    # A host with no device ran on a CPU, unless it holds only programs, which do not name their target.
     plane_names = shard.space.planes["name"].fill_null("").to_numpy()
     traced = shard.space.host_of_planes[plane_names != METADATA_PLANE]
     is_program = pl.col("host_key").is_in(set(shard.space.host_of_planes.tolist()) - set(traced.tolist()))

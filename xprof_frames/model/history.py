@@ -13,12 +13,15 @@ from xprof_frames.model.host import Host
 
 @dataclass(frozen=True)
 class History:
-    """It outlasts filters and merges, so that no input is overwritten and no host's name is forgotten."""
+    """The inputs of a Profile, kept through filters and merges.
+
+    Writers refuse to overwrite the `origins`, and `anonymize` must hide all `host_names`.
+    """
 
     origins: frozenset[str]
     host_names: frozenset[str]
-    unread: pl.DataFrame  # rows of `diagnostics`
-    # The same for a store's unreadable manifests, which leave the runs at hand complete.
+    unread: pl.DataFrame  # the rows of `diagnostics` for files that were skipped
+    # The rows for a store's unreadable manifests. They are apart, since the other runs are still complete.
     lost_runs: pl.DataFrame = field(default_factory=DIAGNOSTICS.empty)
 
     @classmethod
@@ -33,7 +36,7 @@ class History:
 
     @classmethod
     def of_merge(cls, parts: Sequence["History"], hosts: Sequence[Host]) -> "History":
-        """Merging writes the names of the hosts into those of their threads."""
+        """The history of merged hosts. It keeps their names, which merging writes into those of threads."""
         return cls(
             frozenset[str]().union(*(part.origins for part in parts)),
             frozenset(host.name for host in hosts).union(*(part.host_names for part in parts)),

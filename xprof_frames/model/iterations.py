@@ -22,7 +22,7 @@ _IS_TEST = pl.col("provenance").str.contains(r"\bwhile/cond/").fill_null(False)
 
 
 def _by_nesting(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> pl.DataFrame:
-    """On a device that runs one op at a time, the event of a loop holds those of its body."""
+    """The turns on a device that runs one op at a time, where a loop's event holds its body's events."""
     known = definitions.select(
         is_loop=_IS_LOOP, is_test=_IS_TEST, instruction=first_alike(definitions.select("program_id", "name"))
     )
@@ -46,7 +46,10 @@ def _by_nesting(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> p
 
 
 def _by_counting(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> pl.DataFrame:
-    """Elsewhere a loop has no event, or one that ends early. `definitions` have their `Backend.loops`."""
+    """The turns on other devices, where a loop has no event, or one that ends early.
+
+    The definitions have the columns of `Backend.loops`.
+    """
     known = definitions.select(
         "device_key", "name", "loop", "trips", "is_nested", "in_branch", is_loop=_IS_LOOP
     )
@@ -81,14 +84,12 @@ def _by_counting(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> 
 
 
 def iterations(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> pl.Series:
-    """Per event of the shard, its turn or null. The definitions of the executions have the `NEEDED`."""
+    """Per event of the shard, its turn or null. The definitions must have the `NEEDED` columns."""
     ran = ran.filter(~shard.space.events.aggregated[ran["event_id"].to_numpy()])
     parts = [_TURNS.to_frame()]
     for core_type in definitions["core_type"].unique():
-        backend, own = (
-            BACKENDS[core_type],
-            ran.filter((definitions["core_type"] == core_type).gather(ran["op"])),
-        )
+        backend = BACKENDS[core_type]
+        own = ran.filter((definitions["core_type"] == core_type).gather(ran["op"]))
         if backend.is_serial:
             parts.append(_by_nesting(shard, definitions, own))
         elif (loops := backend.loops(shard, definitions)) is not None:

@@ -1,7 +1,8 @@
 """Pairing launches and completions with module events by order and name, where no id links them.
 
-The edges of a capture cut both lists, and one pair too early is a whole step wrong. So the lists are
-laid together from the start and from the end, and a pairing is kept only where the times bear it out.
+The edges of a capture can cut either list, and a pairing that is off by one is off by a whole step. So the
+lists are aligned both at their starts and at their ends, and a pairing is kept only if the times confirm
+it.
 """
 
 import polars as pl
@@ -14,7 +15,7 @@ COMPLETIONS = ("CompleteCallbacks", "tpu::System::Execute=>Done")
 LATENCY_PS = 250 * 10**6  # the most that an idle device takes to start, and a host to notice an end
 MOST_SKEW_PS = 10 * 10**9  # twice the largest offset seen in real captures
 _PAUSE_PS = 50 * 10**6  # a module that was queued follows the one before it sooner than this
-_CLEARLY = 4  # times smaller than the other must an offset be, to decide between two pairings
+_CLEARLY = 4  # of two pairings, one wins if its offset is this many times smaller
 _CALL = r"^PjitFunction\(.*\)$"
 _EXECUTE = r"^(\w*LoadedExecutable::Execute(Sharded|Portable)?|PJRT_LoadedExecutable_Execute)$"
 _PLACE = ["plane_row", "position", "count"]
@@ -22,7 +23,7 @@ PAIRS = pl.Schema(dict.fromkeys(["event_id", "call_event_id", "launch_ps", "comp
 
 
 def bare_names(names: pl.Series) -> pl.Series:
-    """`step` of both `PjitFunction(step)` and `jit_step(12)`. XLA replaces the signs in a name."""
+    """`step` of both `PjitFunction(step)` and `jit_step(12)`. Punctuation goes, since XLA replaces it."""
     return names.str.replace_all(r"^PjitFunction|\(-?\d+\)$|[^A-Za-z0-9]", "").str.replace(
         "^(p?jit|pmap)+", ""
     )
@@ -37,6 +38,7 @@ def functions(shard: Shard, events: pl.DataFrame) -> pl.Series:
 
 
 def _matching(shard: Shard, pattern: str) -> pl.DataFrame:
+    """The host events whose names match, with their `line` and `device_ordinal`."""
     names = shard.space.metadata["name"]
     found = event_data.thread_events(shard, *names.filter(names.str.contains(pattern)).unique())
     return _with_line(shard, found)
@@ -53,7 +55,7 @@ def _outermost(events: pl.DataFrame, by: str) -> pl.DataFrame:
 
 
 def _launches(shard: Shard) -> pl.DataFrame:
-    """The runtime's executions, each with the call that made it. A host that records none has its calls."""
+    """The runtime's Execute events, each with the call that made it. A host with none has only its calls."""
     calls, executes = _matching(shard, _CALL), _outermost(_matching(shard, _EXECUTE), "host_key")
     executes = pl.concat([executes, _outermost(calls, "line").join(executes, on="host_key", how="anti")])
     calls = calls.select("host_key", "line", "start_ps", "end_ps", functions(shard, calls), call="event_id")
@@ -69,6 +71,7 @@ def _launches(shard: Shard) -> pl.DataFrame:
 
 
 def _numbered(events: pl.DataFrame, time: str) -> pl.DataFrame:
+    """Add each event's `position` in time on its plane, and the plane's `count` of them."""
     return events.sort("plane_row", time, maintain_order=True).with_columns(
         position=pl.int_range(pl.len()).over("plane_row"), count=pl.len().over("plane_row").cast(pl.Int64)
     )
@@ -87,6 +90,7 @@ def _completions(shard: Shard, modules: pl.DataFrame) -> pl.DataFrame:
 
 
 def _from_both_ends(events: pl.DataFrame) -> pl.DataFrame:
+    """Each event twice: with its `position` from the start, and with a negative one from the end."""
     from_end = events.with_columns(pl.col("position") - pl.col("count"), is_from_end=True)
     return pl.concat([events.with_columns(is_from_end=False), from_end])
 
@@ -100,7 +104,7 @@ def _borne_out(candidates: pl.DataFrame) -> pl.DataFrame:
         most=(pl.col("completion_ps") - pl.col("end_ps")).median(),  # some ends are recorded late
         names_agree=(pl.col("function") == pl.col("function_right")).all(),
         counts_agree=(pl.col("count") == pl.col("count_right")).all(),
-        # A device that waits starts as its launches come. One that never does may have any number queued.
+        # A device that pauses starts each module as its launch comes. One that never does may have a queue.
         keeps_pace=(prompt >= 2) & (2 * prompt > paused.sum()),
         has_no_backlog=paused.any() | (pl.len() == 1) | (lead.max() < pl.col("duration_ps").median()),
     )

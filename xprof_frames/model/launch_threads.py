@@ -8,26 +8,18 @@ from xprof_frames.model.launch_order import LATENCY_PS
 from xprof_frames.model.shard import Shard, remembered
 
 _START, _END, _ROLE = pl.col("start_ps"), pl.col("end_ps"), pl.col("role")
-# From another thread's upload to the call that takes the batch: this, or a quarter of a longer pause, since a
-# busy host can take milliseconds to wake a thread.
+# The most time from another thread's upload to the call that takes the batch. A long pause allows a quarter
+# of itself instead, since a busy host can take milliseconds to wake a thread.
 _HANDOVER_PS = 10**9
 _PREPARING_PS = 2 * 10**9  # the most from a loader's end to its upload, where small programs come first
+# A burst of eager calls has pauses shorter than this, and at least this many different functions.
 _EAGER_PAUSE_PS, _EAGER_FUNCTIONS = 3 * 10**9, 5
 WAITS = ["fetch", "wait"]
-_RUNTIME_ROLES = [
-    "call",
-    "execute",
-    "compile",
-    "peers",
-    *WAITS,
-    "upload",
-    "iterator",
-    "next_element",
-]
+_RUNTIME_ROLES = ["call", "execute", "compile", "peers", *WAITS, "upload", "iterator", "next_element"]
 
 
 def outermost(events: pl.DataFrame, by: str = "line") -> pl.DataFrame:
-    """Disjoint events in order. One that overlaps an earlier one in part starts at that one's end."""
+    """The events that no other contains, in order. One that overlaps an earlier one starts at its end."""
     reached = _END.cum_max().shift().over(by)
     ordered = events.lazy().sort(
         by, "start_ps", "end_ps", descending=[False, False, True], maintain_order=True
@@ -73,7 +65,7 @@ def main_lines(shard: Shard) -> pl.DataFrame:
 
 
 def _count_within(frame: pl.DataFrame, events: pl.DataFrame, by: str) -> pl.Series:
-    """Above 0 where some of the events start within a row."""
+    """For each row, at how many different times some of the events start within it."""
     instants = events.select(by, "start_ps", end_ps=_START + 1)
     return intervals.covered(frame.select(by, "start_ps", "end_ps"), instants, by)["covered_ps"]
 
@@ -91,10 +83,11 @@ def _capture_ends(shard: Shard) -> pl.Series:
 
 
 def _is_long_by_wait(pause: pl.Expr) -> pl.Expr:
-    """Whether a pause between a wait and an upload goes with the wait, by the thread's other pauses.
+    """Whether a long pause between a wait and an upload is work on the result, such as logging.
 
-    A loader is slow without a wait too, as before the first step. Logging is slow without an upload too,
-    as after the last step; or else it is rare, and leaves many uploads with no wait before them.
+    It could also be a loader, so the thread's other pauses decide. A loader is slow even with no wait
+    before it, as before the first step. Logging is slow even with no upload after it, as after the last
+    step; or it is rare, so that most uploads have no wait before them.
     """
     has_waited, feeds = _ROLE.is_in(WAITS).fill_null(False), pl.col("feeds")
     only_feeding = pause.filter(feeds, ~has_waited, _ROLE.ne_missing("upload"))
@@ -106,14 +99,14 @@ def _is_long_by_wait(pause: pl.Expr) -> pl.Expr:
 
 def _is_brief(pause: pl.Expr) -> pl.Expr:
     """Whether a pause is only the cost of calling, which is higher in a burst of many eager functions."""
-    is_in_burst = ((pause < _EAGER_PAUSE_PS) & (_ROLE == "call") & (pl.col("next_role") == "call")).fill_null(
-        False
-    )
+    is_between_calls = (_ROLE == "call") & (pl.col("next_role") == "call")
+    is_in_burst = (is_between_calls & (pause < _EAGER_PAUSE_PS)).fill_null(False)
     functions = pl.col("entry").n_unique().over(is_in_burst.rle_id())
     return (pause < LATENCY_PS) | (is_in_burst & (functions >= _EAGER_FUNCTIONS))
 
 
 def _following(name: str) -> pl.Expr:
+    """The column's value in the next row of the same thread."""
     return pl.when(pl.col("line") == pl.col("line").shift(-1)).then(pl.col(name).shift(-1))
 
 
@@ -159,9 +152,10 @@ def visits(shard: Shard, lines: pl.Series) -> pl.DataFrame:
 
 
 def user_code(shard: Shard, visited: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
-    """The frames and annotations that touch these windows of lines, but for those within a library's.
+    """The frames and annotations that touch these windows of threads, outside the runtime and framework.
 
-    One that holds no launch `is_aside`: a part of the loop such as its loader or its logging.
+    One that holds no launch `is_aside`: a part of the loop such as its loader or its logging. The
+    framework's outermost frames are included too.
     """
     kinds = ["framework", "function", "annotation", "queue"]
     found = host_roles.with_roles(shard).filter(

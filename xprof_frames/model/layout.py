@@ -42,11 +42,12 @@ def _classify(name: str) -> tuple[str, str | None, str | None, str | None]:
 
 @remembered
 def planes(shard: Shard) -> pl.DataFrame:
-    """For each row of `Space.planes`: that `plane_row`, its name, its host, and what `_classify` gives."""
+    """For each row of `Space.planes`: its `plane_row`, name, host, kind, device, chip and core type."""
     names = shard.space.planes["name"].alias("plane")
-    kinds = {name: _classify(name or "") for name in names.unique()}
+    listed = names.to_list()
+    kinds = {name: _classify(name or "") for name in set(listed)}
     schema = dict.fromkeys(["plane_kind", "device", "chip", "core_type"], pl.String)
-    found = pl.DataFrame([kinds[name] for name in names], schema, orient="row")
+    found = pl.DataFrame([kinds[name] for name in listed], schema, orient="row")
     rows = pl.Series("plane_row", np.arange(len(names)))
     return found.hstack([names, rows, *shard.names[shard.space.host_of_planes]])
 
@@ -67,7 +68,7 @@ def _line_kind(core_type: str | None, name: str | None, line_id: int) -> str:
 
 @remembered
 def lines(shard: Shard) -> pl.DataFrame:
-    """The columns of `planes`, and `line`, `line_id`, `line_kind` and more, for each row of `Space.lines`."""
+    """Per row of `Space.lines`: the columns of its plane, `line`, `line_id`, `events` and `line_kind`."""
     stored = shard.space.lines
     names = stored["name"].zip_with(stored["name"].is_not_null(), stored["display_name"])
     of_planes = planes(shard)[stored["plane"]]
@@ -83,6 +84,7 @@ def lines(shard: Shard) -> pl.DataFrame:
 
 
 def lines_where(shard: Shard, condition: pl.Expr) -> Array:
+    """The rows of `lines` that pass."""
     return lines(shard).select(pl.arg_where(condition)).to_series().to_numpy().astype(np.int64)
 
 
@@ -101,6 +103,7 @@ def lines_of(shard: Shard, core_type: str, kind: str) -> Array:
 
 
 def events_of(shard: Shard, core_type: str, kind: str) -> Array:
+    """The events on the lines of one kind, whatever the filter."""
     return shard.space.rows_of(lines_of(shard, core_type, kind))
 
 
@@ -112,6 +115,7 @@ def line_starts_ns(space: Space, start_times: Sequence[int | None] = ()) -> Arra
 
 
 def local_line_starts_ps(space: Space, hosts: Sequence[Host]) -> Array:
+    """Each line's start on its host's own axis, clipped to the range of times."""
     most = TIME_MAX // 1000
     return np.asarray(line_starts_ns(space, [host.start_time_ns for host in hosts]).clip(-most, most) * 1000)
 
@@ -122,31 +126,31 @@ def _line_shifts_ps(shard: Shard) -> Array:
 
 
 @remembered
-def line_starts_ps(shard: Shard) -> Array:
+def _line_starts_ps(shard: Shard) -> Array:
+    """Each line's start on the run's axis."""
     return np.asarray(local_line_starts_ps(shard.space, shard.hosts) + _line_shifts_ps(shard))
 
 
 def shifts_ps(start_times: Sequence[int | None]) -> list[int | None]:
     """Per host, the time from the run's earliest start to its own; None if it has no place there."""
-    first = min(filter(None, start_times), default=0)
-    return [
-        0 if not first else (time - first) * 1000 if time and time - first <= _ONE_DAY_NS else None
-        for time in start_times
-    ]
+    first = min(filter(None, start_times), default=None)
+    if first is None:
+        return [0] * len(start_times)
+    return [(time - first) * 1000 if time and time - first <= _ONE_DAY_NS else None for time in start_times]
 
 
 def place_in_run(hosts: Sequence[Host]) -> list[Host]:
+    """The hosts of one run, each with its shift onto the run's time axis."""
     apart = Problem(
         "info",
         "own_time_axis",
         "no start time within a day of the first host's; times count from its own start",
     )
-    return [
-        replace(
-            host, shift_ps=shift or 0, problems=host.problems + (apart,) * (shift is None), identity=object()
-        )
-        for host, shift in zip(hosts, shifts_ps([host.start_time_ns for host in hosts]), strict=True)
-    ]
+    placed = []
+    for host, shift in zip(hosts, shifts_ps([host.start_time_ns for host in hosts]), strict=True):
+        problems = (*host.problems, apart) if shift is None else host.problems
+        placed.append(replace(host, shift_ps=shift or 0, problems=problems, identity=object()))
+    return placed
 
 
 def own_times(shard: Shard, rows: Rows) -> tuple[Array, Array]:
@@ -156,12 +160,14 @@ def own_times(shard: Shard, rows: Rows) -> tuple[Array, Array]:
     if aggregated.any():
         offsets = np.where(aggregated, 0, offsets)
     line = only_line(space, rows)
-    starts = line_starts_ps(shard)[space.line_of(rows) if line is None else line]
-    return offsets + starts if np.any(starts) else offsets, space.events.durations[rows]
+    starts = _line_starts_ps(shard)[space.line_of(rows) if line is None else line]
+    if np.any(starts):
+        offsets = offsets + starts
+    return offsets, space.events.durations[rows]
 
 
 def device_times(shard: Shard, rows: Rows) -> tuple[Array, Array]:
-    """The same by the device's clock, for events that carry it."""
+    """The start and duration of events by the device's clock, or by their own where they lack that."""
     stats = shard.space.event_stats
     offsets, durations = (
         stat_columns.column(stats, name, rows) for name in ("device_offset_ps", "device_duration_ps")
@@ -185,7 +191,7 @@ def device_times(shard: Shard, rows: Rows) -> tuple[Array, Array]:
 
 
 def only_line(space: Space, rows: Rows) -> int | None:
-    """The line, if `rows` is a slice of a single one."""
+    """The line that all of `rows` are on, if they are a slice of one line. Else None."""
     if not isinstance(rows, slice):
         return None
     first, last = space.line_of(np.array([rows.start, rows.stop - 1]))
@@ -200,6 +206,7 @@ def line_runs(space: Space, rows: Rows) -> tuple[Array, Array]:
 
 @per_filter
 def kept_per_line(shard: Shard) -> Array:
+    """The number of events that the filter left on each line."""
     bounds = shard.space.line_bounds
     counts = np.diff(bounds)
     if shard.kept is not None:
@@ -213,6 +220,7 @@ def visible(shard: Shard) -> tuple[Array, Array]:
     if shard.kept is None:
         return np.arange(space.planes.height), np.arange(space.lines.height)
     kept_lines, plane_of_line = np.flatnonzero(kept_per_line(shard)), space.lines["plane"].to_numpy()
+    # A plane stays if it has a kept line, or if it is no device, has no lines and holds metadata or stats.
     keep = np.zeros(space.planes.height, bool)
     keep[space.metadata["plane"].to_numpy()] = True
     for stat in space.plane_stats.values():

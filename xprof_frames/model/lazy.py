@@ -24,7 +24,10 @@ _batch_cells = 1 << 22
 
 @contextlib.contextmanager
 def small_batches() -> Iterator[None]:
-    """Less memory for more time, in all threads. Polars queues several batches per core for a slow writer."""
+    """Build smaller batches meanwhile, in all threads, to save memory at some cost in time.
+
+    When a writer is slow, Polars queues several batches per core.
+    """
     global _batch_cells
     usual, _batch_cells = _batch_cells, max((1 << 20) // pl.thread_pool_size(), 1 << 17)
     try:
@@ -34,13 +37,15 @@ def small_batches() -> Iterator[None]:
 
 
 class Part(NamedTuple):
-    """Some rows of a table, and how to build a column for any of them. Tags follow from `run`."""
+    """Some rows of a table, and a function that builds a column for any of them. `scan` adds the tags."""
 
     rows: Rows
     column: Callable[[str, Rows], pl.Series]
 
 
 def part_of(frame: pl.DataFrame) -> Part:
+    """A finished frame as a Part. The columns that it lacks are null."""
+
     def column(name: str, rows: Rows) -> pl.Series:
         return frame[name][rows] if name in frame.columns else nulls(pl.Null, row_count(rows))
 
@@ -82,12 +87,14 @@ def scan(
     def source(
         names: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: object
     ) -> Iterator[pl.DataFrame]:
-        wanted, chosen, condition = names or (list(schema) if names is None else ["run"]), shards, predicate
+        # A frame needs some column to have a height, even if the query only counts rows.
+        wanted = list(schema) if names is None else names or ["run"]
+        chosen, condition = shards, predicate
         # With a limit too, the predicate applies to the first rows alone, of whichever hosts.
         if predicate is not None and unit and limit is None:
             hosts, condition = split_predicate(shards.hosts, predicate, schema, unit)
             chosen = shards.narrowed(hosts)
-        tested = list(dict.fromkeys(condition.meta.root_names())) or ["run"] if condition is not None else []
+        tested = [] if condition is None else list(dict.fromkeys(condition.meta.root_names() or ["run"]))
         size = min(BATCH_ROWS, max(_batch_cells // len(wanted), 1024))
         yield pl.DataFrame(schema={name: schema[name] for name in wanted})
         for part, rows in _pieces(parts(chosen, limit is not None), limit):
@@ -101,11 +108,14 @@ def scan(
 
 
 def _pieces(parts: Iterable[Part], limit: int | None) -> Iterator[tuple[Part, Rows]]:
+    """The parts in batches of rows, up to `limit` rows in all."""
     for part in parts:
         for rows in _batches(part.rows, BATCH_ROWS):
-            if limit is not None and (limit := limit - row_count(rows)) <= 0:
-                yield part, subset(rows, np.arange(row_count(rows) + limit))
-                return
+            if limit is not None:
+                if limit <= row_count(rows):
+                    yield part, subset(rows, np.arange(limit))
+                    return
+                limit -= row_count(rows)
             yield part, rows
 
 
@@ -120,7 +130,10 @@ def _batches(rows: Rows, size: int) -> Iterator[Rows]:
 def split_predicate(
     hosts: Sequence[Host], predicate: pl.Expr, schema: pl.Schema, unit: str = "host"
 ) -> tuple[Sequence[Host], pl.Expr | None]:
-    """The hosts that pass the conditions on run, tags and perhaps host alone, and the other conditions."""
+    """The hosts that pass the conditions which read only run, tags and host, and the other conditions.
+
+    Unless `unit` is `"host"`, a condition on the host counts among the others.
+    """
     # A window, a running sum or an aggregate must see every row, even those that another condition removes.
     if not predicate.meta.is_row_separable(schema=schema):
         return hosts, predicate
@@ -135,6 +148,7 @@ def split_predicate(
 
 
 def _conjuncts(predicate: pl.Expr) -> list[pl.Expr]:
+    """Split `a & b & c` into its terms. Polars does not show an operator, so each `&` is rebuilt to check."""
     inputs = predicate.meta.pop()
     for pair in (inputs, inputs[::-1]) if len(inputs) == 2 else ():
         if (pair[0] & pair[1]).meta.eq(predicate):

@@ -1,4 +1,7 @@
-"""Which event caused which, across threads and devices. By ids or order, since clocks disagree."""
+"""Which event caused which, across threads and devices.
+
+Clocks disagree, so events are linked by their ids, or else by their order.
+"""
 
 import numpy as np
 import polars as pl
@@ -15,13 +18,14 @@ _TPU_LAUNCH = 12  # the type of context whose ids hold across processes
 
 
 def _keyed(shard: Shard, rows: Array, **keys: str) -> pl.DataFrame:
+    """The `event_id`, `start_ps` and `host_key` of events, with these stats as the keys for `_pair`."""
     columns = {key: event_data.own_stat(shard, stat, rows) for key, stat in keys.items()}
     starts = layout.own_times(shard, rows)[0]
     return pl.DataFrame({"event_id": rows, "start_ps": starts, "host_key": shard.host_of(rows), **columns})
 
 
 def _pair(kind: str, causes: pl.DataFrame, effects: pl.DataFrame) -> pl.DataFrame:
-    """Each effect with the cause that has its keys. Where ids were reused, the latest before it."""
+    """Link each effect to the cause with the same keys. Where ids were reused, it is the latest before it."""
     if not causes.height or not effects.height:
         return pl.DataFrame(schema=_SCHEMA)
     keys = [name for name in causes.columns if name not in ("event_id", "start_ps")]
@@ -30,6 +34,7 @@ def _pair(kind: str, causes: pl.DataFrame, effects: pl.DataFrame) -> pl.DataFram
         pairs = effects.join(causes, on=keys)
     else:
         causes = causes.sort("start_ps", "from_event_id")
+        # By a skewed clock an effect can come before every cause. It then goes to the first.
         first = causes.unique(keys, keep="first").with_columns(start_ps=pl.lit(-(2**63), pl.Int64))
         pairs = effects.sort("start_ps").join_asof(
             pl.concat([first, causes]), on="start_ps", by=keys, check_sortedness=False
@@ -53,7 +58,10 @@ def _plane_rows(shard: Shard, rows: Array) -> Array:
 
 
 def _contexts(shard: Shard, stat: str) -> pl.DataFrame:
-    """Producers (`_p`) or consumers (`_c`). Each process counts its own ids; a consumer may name another."""
+    """The keys of producers (`_p`) or consumers (`_c`).
+
+    Each process counts its own ids, and a consumer may name its producer's process in `_pid`.
+    """
     space = shard.space
     rows = stat_columns.owners_of(space.event_stats, stat, f"{stat}t")
     process = stat_columns.column(space.plane_stats, "process_id", slice(0, space.planes.height), pl.Int64)
@@ -67,7 +75,7 @@ def _contexts(shard: Shard, stat: str) -> pl.DataFrame:
 
 @remembered
 def _with_run_ids(shard: Shard) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
-    """The launches, the completions and the device events that name a run."""
+    """Three frames of events that have a run id: the hosts' launches, their completions, and the devices'."""
     on_host, on_device = _sides(shard, "run_id")
     on_host = on_host if len(on_device) else on_host[:0]
     low_bits = pl.col("id") % 2**RUN_ID_BITS
@@ -80,7 +88,7 @@ def _with_run_ids(shard: Shard) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFram
 
 
 def _by_run_id(shard: Shard) -> list[pl.DataFrame]:
-    """From the first host event that launches a run to the modules of that run."""
+    """Links from the first host event that launches a run to the modules of that run."""
     enqueues, _, modules = _with_run_ids(shard)
     enqueues = enqueues.sort("start_ps", "event_id")
     anywhere = enqueues.filter(pl.col("ordinal").is_null()).drop("ordinal")
@@ -102,6 +110,7 @@ def completions(shard: Shard) -> pl.DataFrame:
 
 
 def _main_modules(shard: Shard) -> Array:
+    """The module events of main cores, other than aggregated ones."""
     main = [name for name, backend in layout.BACKENDS.items() if not backend.is_helper]
     rows = np.concatenate([layout.events_of(shard, name, "modules") for name in main])
     return np.asarray(rows[~shard.space.events.aggregated[rows]])
@@ -116,9 +125,10 @@ def _by_ids(shard: Shard) -> pl.DataFrame:
 
 @remembered
 def by_order(shard: Shard) -> pl.DataFrame:
-    """`launch_order.pairs` for the devices of which ids tell nothing.
+    """`launch_order.pairs` for the devices that have no link by an id.
 
-    Where both sides have run ids and none match, the launches are those of other runs.
+    A device is also left out if it and its host have run ids that never match: those launches are of other
+    runs.
     """
     rows, (enqueues, _, numbered) = _main_modules(shard), _with_run_ids(shard)
     told = pl.concat(
@@ -130,7 +140,7 @@ def by_order(shard: Shard) -> pl.DataFrame:
 
 @remembered
 def links(shard: Shard) -> pl.DataFrame:
-    """`kind`, `from_event_id` and `to_event_id`. An event has at most one cause."""
+    """Every link, as `kind`, `from_event_id` and `to_event_id`. An event has at most one cause."""
     ordered = by_order(shard).drop_nulls("call_event_id")
     ordered = ordered.select(kind=pl.lit("order"), from_event_id="call_event_id", to_event_id="event_id")
     found = pl.concat([_by_ids(shard), ordered, completions(shard)])
@@ -139,7 +149,10 @@ def links(shard: Shard) -> pl.DataFrame:
 
 @remembered
 def _thread_parents(shard: Shard) -> tuple[Array, Array]:
-    """Host events and their parents. A pool thread's task has only start and stop marks; its start counts."""
+    """The host events that have a parent, and those parents.
+
+    A thread pool marks only the start and the stop of a task. The start is the parent of what lies between.
+    """
     lines = layout.lines_of(shard, "HOST", "thread")
 
     def parents_of(batch: Rows) -> Array:
@@ -167,7 +180,10 @@ def _thread_parents(shard: Shard) -> tuple[Array, Array]:
 
 
 def led_by(shard: Shard, marked: Array) -> tuple[Array, Array]:
-    """The events that are `marked`, or that such a one led to, and for each the nearest of those."""
+    """The events that are `marked` or stem from a marked one, and for each the nearest marked one.
+
+    An event stems from its parent on a thread, and from the cause of its link.
+    """
     children, holders = _thread_parents(shard)
     causes, effects = (links(shard)[name].to_numpy() for name in ("from_event_id", "to_event_id"))
     # Most device events have neither a parent nor a link, and are left out of the search.
@@ -185,7 +201,7 @@ def led_by(shard: Shard, marked: Array) -> tuple[Array, Array]:
     is_marked = np.zeros(len(rows), bool)
     is_marked[position[marked]] = True
     found = sweep.nearest_marked(linked, is_marked)
-    # A link may lead nowhere, while the event's place on its thread does.
+    # Where an event's link leads to no marked event, its parent on the thread still may.
     for parents in (nested, linked):
         via = sweep.nearest_marked(parents, found >= 0)
         found = np.where(via < 0, -1, found[via])
@@ -208,7 +224,7 @@ def eager_events(shard: Shard) -> Array:
     executes = executes[~layout.is_grouped(shard)[shard.host_of(executes)]]
     if not len(executes):
         return recorded
-    by_op = np.zeros(len(recorded) + 1, bool)
+    by_op = np.zeros(len(recorded) + 1, bool)  # the last stands for no cause
     by_op[executes] = event_data.own_stat(shard, "is_func", executes, pl.Int64).fill_null(1).to_numpy() == 0
     is_op = shard.space.metadata["name"].str.contains(r"^[^:]+:[A-Z_]\w*$").fill_null(False).to_numpy()
     is_marked = is_op[shard.space.events.metadata]

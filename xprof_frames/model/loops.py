@@ -1,7 +1,8 @@
 """Steps where nothing marks them: the turns of the loop that a host's programs make.
 
-Each run of the main program is a turn. A recompile keeps the program's name, so the loop goes on, and
-the programs that come with most turns are part of them.
+Each run of the main program is the anchor of a turn. Programs are compared by their `family`, the name
+without its number, so the loop goes on after a recompile. Other programs that come with most turns are part
+of them.
 """
 
 import polars as pl
@@ -12,12 +13,13 @@ _DEVICE = "device_key"
 _FAMILY = ["host_key", "family"]
 _PROGRAM = [_DEVICE, "module", "program_id"]
 _LEAST_TURNS = 3
-_LEAST_SHARE = 0.1  # of the time of a one-off for a loop, and of the main program's for a variant of it
+# A loop must take this share of the longest family's time, and an anchor this share of the usual anchor's.
+_LEAST_SHARE = 0.1
 _TIME = pl.col("duration_ps").cast(pl.Float64)
 
 
 def _main_family(runs: pl.DataFrame) -> pl.DataFrame:
-    """The runs of the name that took most time on its host. One that repeats goes before a one-off."""
+    """The runs of the family that took most time on its host. One that repeats is preferred to a one-off."""
     families = runs.group_by(_FAMILY).agg(time=_TIME.sum(), turns=pl.col(_DEVICE).unique_counts().max())
     is_notable = pl.col("time") >= _LEAST_SHARE * pl.col("time").max().over("host_key")
     repeats = is_notable & (pl.col("turns") >= _LEAST_TURNS)
@@ -26,7 +28,7 @@ def _main_family(runs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _anchors(runs: pl.DataFrame) -> pl.Series:
-    """The `event_id` of each turn's run: those of the main name, but for tiny ones and parts of a cycle."""
+    """The `event_id` of each anchor: the main family's runs, but for tiny ones and parts of a cycle."""
     found = _main_family(runs.with_columns(whole=_TIME.sum().over(_DEVICE))).with_row_index("position")
     position, stride, time = pl.col("position"), pl.col("position").diff(), pl.col("time")
     programs = found.group_by(_PROGRAM).agg(
@@ -50,14 +52,16 @@ def _anchors(runs: pl.DataFrame) -> pl.Series:
 
 
 def _turns(members: pl.DataFrame) -> pl.DataFrame:
-    """Add `step` to the anchors and the runs that recur. A `slot` holds those up to an anchor, and that.
+    """The `event_id` and `step` of the anchors and of the runs that recur with them.
 
-    A step ends at the same place in each slot: where the capture's edges show, or else at the longest pause.
+    A `slot` is an anchor and the runs since the previous one. The `leading` runs just before an anchor
+    belong to its step, and the earlier ones to the step before. The partial slots at the capture's edges
+    show how many lead, if together they make a whole slot. Otherwise a step starts at the longest pause.
     """
     slot, turns, ahead, size = map(pl.col, ("slot", "turns", "ahead", "size"))
     members = members.with_columns(
         pause=(pl.col("start_ps") - pl.col("end_ps").shift()).over(_DEVICE),
-        ahead=(pl.len() - 1 - pl.int_range(pl.len())).over(_DEVICE, "slot"),  # of the slot's anchor
+        ahead=(pl.len() - 1 - pl.int_range(pl.len())).over(_DEVICE, "slot"),  # runs until the slot's anchor
         size=pl.len().cast(pl.Int64).over(_DEVICE, "slot"),
         is_inner=slot.is_between(1, turns - 1),
     ).with_columns(
@@ -77,7 +81,7 @@ def _turns(members: pl.DataFrame) -> pl.DataFrame:
 
 
 def steps_of(runs: pl.DataFrame) -> pl.DataFrame:
-    """`event_id` and `step` of the runs that have one. One with no `module_run` is loose work."""
+    """The `event_id` and `step` of the runs that have one. Rows with no `module_run` are other work."""
     runs = runs.with_columns(family=names.without_number(pl.col("module"))).sort(
         _DEVICE, "start_ps", "event_id"
     )
@@ -94,17 +98,18 @@ def steps_of(runs: pl.DataFrame) -> pl.DataFrame:
         .filter(turns > 0)
         .with_columns(is_member=is_anchor | ((slots >= 2) & (2 * slots >= turns)).over(_DEVICE, "family"))
     )
-    # Programs that run one by one can share a name by chance, and then have others between most of them.
+    # Eager programs can share a name by chance. With strays between most of them, they are no loop.
     is_stray = ~pl.col("is_member") & slot.is_between(1, turns - 1)
     runs = runs.filter((2 * slot.filter(is_stray).n_unique() <= turns.first()).over(_DEVICE))
     found = _turns(runs.filter("is_member", turns > 1))
-    # A single turn has nothing to recur in, and takes what runs close to it.
+    # With a single turn nothing can recur, so the step takes the runs that are close to its anchor.
     pause = pl.col("start_ps") - pl.col("end_ps").shift()
     burst = (pause > _TIME.filter(is_anchor).first()).fill_null(True).cum_sum()
     is_close = (burst == burst.filter(is_anchor).first()).over(_DEVICE)
     return (
         runs.join(found, on="event_id", how="left", maintain_order="left")
         .with_columns(pl.coalesce(step, pl.when(turns == 1, is_close).then(0)))
+        # A run between two runs of one step belongs to that step.
         .with_columns(
             pl.when(step.forward_fill() == step.backward_fill()).then(step.forward_fill()).over(_DEVICE)
         )

@@ -15,7 +15,7 @@ _ON_CHIP: dict[tuple[int, int], str] = {
 }
 ON_CHIP = tuple(_ON_CHIP.values())
 MEMORIES = ("hbm", *ON_CHIP)
-COLUMNS = ("memory_breakdown", "extra_bytes")  # of the totals, for `with_bytes`
+COLUMNS = ("memory_breakdown", "extra_bytes")  # what `with_bytes` needs of the totals
 
 
 @lru_cache(maxsize=4096)
@@ -33,6 +33,7 @@ def accesses(breakdown: bytes) -> list[tuple[int, int, int]]:
 
 
 def _split(breakdown: bytes) -> dict[str, float]:
+    """The bytes of a breakdown in each of `MEMORIES`."""
     sizes = dict.fromkeys(MEMORIES, 0.0)
     for operation, space, size in accesses(breakdown):
         if memory := "hbm" if space == HBM else _ON_CHIP.get((operation, space)):

@@ -1,9 +1,9 @@
-"""Rates of groups of ops. Each is taken over the time of the ops that it is known for."""
+"""FLOP and byte rates of groups of ops. A rate counts only the time of the ops whose cost is known."""
 
 import polars as pl
 
 PS_PER_S = 1e12
-COLUMNS = ("is_async_end", "is_container")  # of the totals, besides their sums
+COLUMNS = ("is_async_end", "is_container")  # what these expressions need of the totals, besides their sums
 SUMS = pl.col("^rated_.*$").sum()
 
 # The cost of an async start or done belongs to the whole transfer, and a container's time to its children.
@@ -12,12 +12,12 @@ HAS_RATES = ~pl.col("is_async_end") & ~HOLDS_OPS
 
 
 def without_bodies(*costs: str) -> pl.Expr:
-    """These costs, but null for an op that holds others. A group has its cost already, as that of those."""
+    """These costs, but null for an op that holds others, since a group already has the costs of those."""
     return pl.when(~HOLDS_OPS).then(pl.col(costs)).name.keep()
 
 
 def parts(**amounts: pl.Expr) -> list[pl.Expr]:
-    """What `rate` needs of each row of totals. `SUMS` adds these columns up."""
+    """Per row of totals, each amount and its time, for `rate`. Add them up with `SUMS`."""
     columns = []
     for name, amount in amounts.items():
         counted = pl.when(HAS_RATES & amount.is_not_null())
@@ -27,13 +27,13 @@ def parts(**amounts: pl.Expr) -> list[pl.Expr]:
 
 
 def rate(name: str) -> pl.Expr:
-    """An amount of `parts` per second."""
+    """One of the amounts of `parts` per second, once they are summed."""
     time = pl.col(f"rated_{name}_ps")
     return pl.when(time > 0).then(pl.col(f"rated_{name}") * PS_PER_S / time)
 
 
 def covered_time() -> pl.Expr:
-    """What `coverage` needs of each row of totals, once that has its `flops`."""
+    """Per row of totals, the self time if it has a FLOP rate, for `coverage`. The rows must have `flops`."""
     is_covered = HAS_RATES & pl.col("flops").is_not_null()
     return pl.when(is_covered).then(pl.col("self_time_ps").cast(pl.Float64)).alias("rated_self_time_ps")
 

@@ -58,16 +58,16 @@ SHARED = {
     "self_time_ps": integer("The time that is not spent in direct children."),
     "flops": real("Floating-point operations; null where unknown."),
     "bytes_accessed": integer("Bytes read and written; null where unknown."),
-    "cost_source": text("`trace` for costs that were recorded, `estimate` for those derived from HLO."),
+    "cost_source": text("`trace` if its costs were recorded, `estimate` if derived from HLO, or `mixed`."),
 }
 
 
 class Table:
-    """The one declaration of a table. Positional columns are shared ones."""
+    """The one declaration of a table. `row` says what one row is, and further names are `SHARED` columns."""
 
     def __init__(self, name: str, row: str, /, *shared: str, **columns: Column) -> None:
         self.name = name
-        self.row = row  # what one row is
+        self.row = row
         self.more = ""
         self.columns = {column: SHARED[column] for column in shared} | columns
         self.schema = pl.Schema({column: declared.dtype for column, declared in self.columns.items()})
@@ -85,14 +85,17 @@ class Table:
 
 
 def shared(*names: str) -> dict[str, Column]:
+    """These `SHARED` columns, to place among a table's own."""
     return {name: SHARED[name] for name in names}
 
 
 def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
-    """Exactly these columns and types. Those that the frame lacks are null."""
-    present = {column.name: column for column in frame}
+    """The frame with exactly these columns and types. Those that it lacks are null."""
+    present = frame.to_dict()
+    lacking_types = {dtype for name, dtype in schema.items() if name not in present}
+    blanks = {dtype: nulls(dtype, frame.height) for dtype in lacking_types}
     columns = []
     for name, dtype in schema.items():
-        column = present[name] if name in present else nulls(dtype, frame.height).alias(name)
+        column = present[name] if name in present else blanks[dtype].alias(name)
         columns.append(column if column.dtype == dtype else column.cast(dtype))
     return pl.DataFrame(columns)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, Rows, bounds_of, take
+from xprof_frames.arrays import Rows, bounds_of, take
 from xprof_frames.formats.space import UNNAMED, Kind, Space, Stat, Stats, join_stats
 from xprof_frames.model import clocks, event_data, events, layout, lazy, links, stat_columns
 from xprof_frames.model.cache import fact
@@ -71,9 +71,10 @@ FLOWS = Table(
     to_name=text("Its name."),
     to_device=text("The effect's device."),
     delay_ps=integer("From start to start, as recorded. Clocks differ, so this can be negative."),
-    aligned_delay_ps=integer("The same by the host's clock; null where `clocks` has no offset."),
+    aligned_delay_ps=integer("The delay by the host's clock; null where `clocks` has no offset."),
 )
-_KIND_NAMES = pl.Series([Kind(number).name.lower() if number != 1 else None for number in range(9)])
+_KIND_NAMES = {kind.value: kind.name.lower() for kind in Kind}
+_STATS_AT_ONCE = 4096  # a stat may be built on first use, so a query for a few rows should not ask for all
 
 
 @fact
@@ -82,6 +83,7 @@ def plane_stat_holdings(space: Space) -> dict[str, int]:
 
 
 def _fingerprints(shard: Shard) -> pl.Series:
+    """Per plane, a hash of the distinct names of its module events."""
     rows = shard.space.rows_of(layout.lines_where(shard, pl.col("line") == "XLA Modules"))
     rows = shard.kept_of(rows)
     modules = event_data.spans(shard, rows).with_columns(name=event_data.stored_names(shard, rows))
@@ -92,6 +94,7 @@ def _fingerprints(shard: Shard) -> pl.Series:
 
 
 def line_rows(shard: Shard) -> pl.DataFrame:
+    """The rows of `lines` that the filter left."""
     stored = shard.space.lines.select("display_name", "display_id", "timestamp_ns")
     return (
         layout.lines(shard)
@@ -133,10 +136,13 @@ def planes_table(shards: Shards) -> pl.LazyFrame:
 
 
 def bundles(stats: Stats) -> Iterator[tuple[pl.Series, Stat]]:
-    """All values, name after name, each with its name. Rare stats come together, to save on calls."""
+    """The values of all stats in batches: the name of each value, and a Stat that joins several.
+
+    A file can have thousands of rare stats, which would be slow to handle one by one.
+    """
     names = list(stats)
-    for first in range(0, len(names), 4096):
-        chunk = {name: stats[name] for name in names[first : first + 4096]}
+    for first in range(0, len(names), _STATS_AT_ONCE):
+        chunk = {name: stats[name] for name in names[first : first + _STATS_AT_ONCE]}
         counts = np.array([len(stat.owners) for stat in chunk.values()])
         cuts = np.flatnonzero(np.diff(bounds_of(counts)[:-1] // lazy.BATCH_ROWS)) + 1
         for group in np.split(np.array(list(chunk), object), cuts):
@@ -145,10 +151,6 @@ def bundles(stats: Stats) -> Iterator[tuple[pl.Series, Stat]]:
             numbers = np.repeat(np.arange(len(group)), [len(stat.owners) for stat in members])
             owners = np.concatenate([stat.owners for stat in members])
             yield pl.Series(group.tolist()).gather(numbers), replace(joined, owners=owners)
-
-
-def kind_names(kinds: Array) -> pl.Series:
-    return _KIND_NAMES.gather(kinds)
 
 
 def _stat_parts(shard: Shard) -> Iterator[lazy.Part]:
@@ -177,7 +179,7 @@ def _stat_parts(shard: Shard) -> Iterator[lazy.Part]:
                 "owner_id": ids,
                 "owner_name": owner_names,
                 "name": names.str.replace(UNNAMED, "#", literal=True),
-                "kind": kind_names(stat.kinds),
+                "kind": pl.Series(stat.kinds).replace_strict(_KIND_NAMES, return_dtype=pl.String),
                 "value": stat_columns.values(stat, pl.String),
             }
             kept = shard.kept[rows] if owner == "event" and shard.kept is not None else is_visible[planes]
@@ -192,6 +194,7 @@ def stats_table(shards: Shards) -> pl.LazyFrame:
 
 
 def flows(shard: Shard) -> pl.DataFrame:
+    """The links of which the filter left both events, with their names and recorded delay."""
     pairs = links.links(shard)
     if shard.kept is not None:
         pairs = pairs.filter(
@@ -208,6 +211,7 @@ def flows(shard: Shard) -> pl.DataFrame:
 
 
 def flow_rows(shard: Shard) -> pl.DataFrame:
+    """The rows of `flows`, with the delay by the host's clock too."""
     found = flows(shard)
     cause, effect = (
         clocks.on_host(shard, found[name])["offset_ps"] for name in ("from_event_id", "to_event_id")

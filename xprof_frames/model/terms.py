@@ -36,7 +36,7 @@ _JAX_PLUMBING = [
     r"(?:closed|core|xla|remat)_call|p?jit|shard_map|shmap_body",
     r"checkpoint|remat2?|rematted_computation",
     r"custom_(?:jvp|vjp|vmap|transpose)_call(?:_jaxpr)?|custom_lin",
-    r"einsum(?:_\d+)?|[^/]*(?:->|=)[^/]*",  # with its subscripts; a kernel's settings
+    r"einsum(?:_\d+)?|[^/]*(?:->|=)[^/]*",  # also an einsum's subscripts, and a kernel's settings
 ]
 _TENSORFLOW_PLUMBING = [
     _GRADIENT,
@@ -65,7 +65,7 @@ def _is_tensorflow(provenance: pl.Expr) -> pl.Expr:
 def phase(provenance: pl.Expr) -> pl.Expr:
     """`forward`, `backward`, `recompute` or `other`, of a framework op as `name:type`."""
     first = provenance.str.split_exact(";", 0).struct[0]
-    # In a combined `a/(x:y)`, a mark in brackets is that of one member, and the op is more than recompute.
+    # In a combined `a/(x:y)`, a mark within the brackets is only one member's, so it does not count.
     is_recomputed = first.str.replace(r"(?:^|/)\(.*", "").str.contains(r"\brematted_computation\b")
     is_model = (
         _is_tensorflow(provenance)
@@ -84,14 +84,15 @@ def phase(provenance: pl.Expr) -> pl.Expr:
 
 
 def _applied(function: Callable[[pl.Expr], pl.Expr], value: pl.Expr) -> pl.Expr:
-    """`function(value)`, where Polars works the value out once, and not at each mention."""
+    """`function(value)`, written so that Polars computes the value once and not at each mention."""
     return pl.struct(value=value).struct.with_fields(value=function(pl.field("value"))).struct.field("value")
 
 
 def _said_once(path: pl.Expr) -> pl.Expr:
-    """The backward pass of a checkpoint repeats the scopes before it, as far back as the last call.
+    """The path without the scopes that the backward pass of a checkpoint repeats.
 
-    That is `transpose(jvp(a))/b/jvp(a)/b/checkpoint`, or in a call `jit(f)/a/b/a/b/checkpoint`.
+    It repeats them as far back as the last call: `transpose(jvp(a))/b/jvp(a)/b/checkpoint`, or within a
+    call `jit(f)/a/b/a/b/checkpoint`.
     """
     before = path.str.extract(r"^(.*?\btranspose\(.*?/)checkpoint(?:/|$)")
     in_call = before.str.replace(_UP_TO_CALL, "")
@@ -105,7 +106,7 @@ def _said_once(path: pl.Expr) -> pl.Expr:
 
 
 def layer(provenance: pl.Expr) -> pl.Expr:
-    """`model/mlp` of `jit(f)/transpose(jvp(model))/while/body/mlp/dot_general:`."""
+    """The place in the model: `model/mlp` of `jit(f)/transpose(jvp(model))/while/body/mlp/dot_general:`."""
     path = _applied(_said_once, names.scope(names.framework_op(provenance))).str.replace_all(_CALL, "")
     for _ in range(_MOST_TRANSFORMS):
         path = path.str.replace_all(_TRANSFORM, "$1")
@@ -115,7 +116,7 @@ def layer(provenance: pl.Expr) -> pl.Expr:
 
 
 def _main_result(shape: pl.Expr) -> pl.Expr:
-    """`bf16[8,128]`: the array of an op's result that has most elements."""
+    """The array of an op's result that has most elements, such as `bf16[8,128]`."""
     array = pl.element()
     dims = array.str.replace(r"^[^\[]*", "").str.extract_all(r"\d+")
     size = dims.cast(pl.List(pl.Float64)).list.eval(pl.element().log()).list.sum()
@@ -125,7 +126,7 @@ def _main_result(shape: pl.Expr) -> pl.Expr:
 
 
 def once_each(derive: Callable[[pl.Expr], pl.Expr], texts: pl.Expr) -> pl.Expr:
-    """Devices and runs repeat the same few texts, so each is parsed once."""
+    """`derive(texts)`, computed once per distinct text. Devices and runs repeat the same few."""
 
     def of_series(values: pl.Series) -> pl.Series:
         distinct = values.unique().to_frame("text")
@@ -143,10 +144,12 @@ _LAYER, _RESULT = once_each(layer, _PROVENANCE), once_each(_main_result, _SHAPE)
 
 
 def _words(*parts: pl.Expr) -> pl.Expr:
+    """The parts that are not null, joined by spaces."""
     return pl.concat_str(parts, separator=" ", ignore_nulls=True).replace("", None)
 
 
 def _family(name: pl.Expr, category: pl.Expr, provenance: pl.Expr) -> pl.Expr:
+    """A label that like ops share: their kind, then their place in the model or else their result."""
     op = names.framework_op(provenance)
     place = _LAYER.str.extract(r"((?:[^/]+/)?[^/]+)$").str.replace_all(r"\d+(/|$)", "*$1")
     primitive = op.str.replace(r"[\[;].*", "").str.extract(r"/([\w-]+)$")
@@ -155,10 +158,9 @@ def _family(name: pl.Expr, category: pl.Expr, provenance: pl.Expr) -> pl.Expr:
     kind = pl.when(is_uncompiled).then(pl.coalesce(category, primitive)).when(stem == "fusion").then(category)
     in_layer = place + pl.when(is_uncompiled).then(pl.lit("")).otherwise(("/" + primitive).fill_null(""))
     in_none = pl.when(is_uncompiled).then(None).otherwise(_words(primitive, _RESULT))
+    is_named_kernel = (category == "custom-call") & ~stem.str.contains(_LIBRARY_CALL)
     return (
-        pl.when(
-            category == "custom-call", ~stem.str.contains(_LIBRARY_CALL)
-        )  # a kernel with a name of its own
+        pl.when(is_named_kernel)
         .then(stem.str.strip_chars_end("-_"))
         .when(category == "kernel")
         .then(name.str.replace_all(r"^void |\(anonymous namespace\)::|\b[<(].*|\.kd$", ""))
@@ -167,7 +169,10 @@ def _family(name: pl.Expr, category: pl.Expr, provenance: pl.Expr) -> pl.Expr:
 
 
 def _operand_type(category: pl.Expr, expression: pl.Expr) -> pl.Expr:
-    """A TPU trace has only the op's expression, so its narrowest matrix stands for both factors."""
+    """The type that a matrix product multiplies.
+
+    A TPU trace has only the op's expression, so its narrowest matrix stands for both factors.
+    """
     operands = pl.when(category.str.contains("^(convolution|dot)")).then(
         expression.str.extract(r" [a-z][\w-]*\((.*)")
     )
