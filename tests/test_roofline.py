@@ -236,6 +236,23 @@ def test_a_fusion_takes_the_type_of_the_product_inside():
     assert profile(device, programs({1: text})).roofline()["peak_flops_per_s"].item() == 8192e3
 
 
+@pytest.mark.parametrize("stated", [0.0, -1.0, float("nan"), float("inf")])
+def test_a_peak_that_cannot_be_is_unknown(stated):
+    ran = op("a", 0, 1000, meta={"flops": 500})
+    device = tpu(ran, peak_teraflops_per_second=stated, peak_hbm_bw_gigabytes_per_second=stated)
+    assert peaks(space(device)) == (None, None)
+
+
+def test_an_idle_gpu_does_not_lend_its_peak_to_a_busy_one():
+    def card(number, name, major, *kernels):
+        stats = {"gpu_device_name": name, "compute_cap_major": major, "core_count": 1, "clock_rate": 1}
+        return spaces.plane(f"/device:GPU:{number}", {"Stream #1": kernels}, **stats)
+
+    found = profile(card(0, "display", 5), card(1, "H100", 9, event("k", 0, 9, hlo_op="a", flops=1)))
+    assert found.runs["hardware"].item() == "H100"
+    assert found.roofline()["peak_flops_per_s"].item() == 4096e3
+
+
 def test_each_host_counts_against_its_own_peaks():
     hosts = [
         space(tpu(op("a", 0, 1000, meta={"flops": 500}), peak_teraflops_per_second=peak))

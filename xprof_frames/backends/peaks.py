@@ -54,7 +54,7 @@ class TpuPeaks(Backend):
 
     def hardware(self, shard: Shard) -> pl.DataFrame:
         on_chip = self.plane_stats(shard, **dict.fromkeys(_ON_CHIP_STATS.values(), pl.Float64)).select(
-            "host_key", **{peak: pl.col(stat).replace(0, None) * 1e9 for peak, stat in _ON_CHIP_STATS.items()}
+            "host_key", **{peak: pl.col(stat) * 1e9 for peak, stat in _ON_CHIP_STATS.items()}
         )
         gib = (
             pl.col("hardware")
@@ -81,8 +81,8 @@ class GpuPeaks(Backend):
             vendor + " GPU, compute capability " + version
         )
         model = pl.coalesce(pl.col("gpu_device_name").str.extract(r"^gfx[0-9a-f]{3,}", 0), capability)
-        cycles_per_s = (pl.col("core_count") * pl.col("clock_rate") * 1e3).replace(0, None)
-        bandwidth = pl.col("memory_bandwidth").replace(0, None)
+        cycles_per_s = pl.col("core_count") * pl.col("clock_rate") * 1e3
+        bandwidth = pl.col("memory_bandwidth")
         is_halved = bandwidth < capability.replace_strict(_HALVED_BELOW, default=None)
         return (
             stats.with_columns(model=model)
@@ -90,7 +90,7 @@ class GpuPeaks(Backend):
             .select(
                 "host_key",
                 hardware=pl.coalesce("device_type_string", "gpu_device_name", generic, "hardware"),
-                memory_bytes=pl.col("memory_size").replace(0, None),
+                memory_bytes=pl.when(pl.col("memory_size") > 0).then("memory_size"),
                 peak_flops_per_s=pl.coalesce("peak_flops_per_s", pl.col("wide") * cycles_per_s),
                 peak_bytes_per_s=pl.coalesce(
                     "peak_bytes_per_s", pl.when(is_halved).then(2 * bandwidth), bandwidth

@@ -108,8 +108,8 @@ class Backend:
         return stats.select(
             "host_key",
             hardware=pl.coalesce("device_type_string", pl.col("chip").str.extract("^([^:]*)")),
-            peak_flops_per_s=pl.col("peak_teraflops_per_second").replace(0, None) * 1e12,
-            peak_bytes_per_s=pl.col("peak_hbm_bw_gigabytes_per_second").replace(0, None) * 1e9,
+            peak_flops_per_s=pl.col("peak_teraflops_per_second") * 1e12,
+            peak_bytes_per_s=pl.col("peak_hbm_bw_gigabytes_per_second") * 1e9,
         )
 
     def xprof_spans(self, shard: Shard, complete: bool) -> pl.DataFrame:
@@ -133,13 +133,23 @@ class Backend:
         return planes.filter(pl.col("device").is_not_null(), core_type=self.core_type)
 
     def plane_stats(self, shard: Shard, **types: DType) -> pl.DataFrame:
-        """Per host, its first `chip`, and the first value of each of these stats on its planes."""
-        planes = self.planes(shard).select("plane_row", "host_key", "chip")
+        """Per host, the first `chip` and the first value of each of these stats on its planes.
+
+        Planes with events come first, since an idle device may be of another kind, such as a display's GPU.
+        Floats are rates and counts, so one that is not positive and finite counts as missing.
+        """
+        planes = self.planes(shard).select("plane_row", "host_key", "chip", is_idle=pl.col("events") == 0)
         rows, stats = planes["plane_row"].to_numpy(), shard.space.plane_stats
         values = planes.hstack(
             [stat_columns.column(stats, name, rows, dtype) for name, dtype in types.items()]
         )
-        return values.group_by("host_key").agg(pl.col("chip", *types).first(ignore_nulls=True))
+        floats = pl.col(pl.Float64)
+        return (
+            values.with_columns(pl.when(floats.is_finite() & (floats > 0)).then(floats))
+            .sort("is_idle", maintain_order=True)
+            .group_by("host_key")
+            .agg(pl.col("chip", *types).first(ignore_nulls=True))
+        )
 
 
 def is_helper(core_type: str = "core_type") -> pl.Expr:
