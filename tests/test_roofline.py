@@ -211,6 +211,7 @@ def test_an_unknown_gpu_gets_no_peak_of_another(device):
     [
         (("Nvidia", 9, 0), {"f8e4m3fn_f8e5m2": 8192, "s8_s8": 8192, "s8_bf16": 4096, "f32_f32": 4096}),
         (("Nvidia", 8, 0), {"f8e5m2_f8e5m2": 2048, "u8_s4": 4096, "s16_s16": 2048}),
+        (("Nvidia", 10, 3), {"s8_s8": 512, "f8e4m3fn_f8e4m3fn": 16384}),
         (("AMD", 9, 5), {"f4e2m1fn_f4e2m1fn": 16384, "f4e2m1fn_f8e4m3fn": 8192}),
     ],
 )
@@ -233,6 +234,23 @@ def test_a_fusion_takes_the_type_of_the_product_inside():
         [event("k", 0, 9, hlo_op="it", program_id=1)], compute_cap_major=9, core_count=1, clock_rate=1
     )
     assert profile(device, programs({1: text})).roofline()["peak_flops_per_s"].item() == 8192e3
+
+
+@pytest.mark.parametrize("stated", [0.0, -1.0, float("nan"), float("inf")])
+def test_a_peak_that_cannot_be_is_unknown(stated):
+    ran = op("a", 0, 1000, meta={"flops": 500})
+    device = tpu(ran, peak_teraflops_per_second=stated, peak_hbm_bw_gigabytes_per_second=stated)
+    assert peaks(space(device)) == (None, None)
+
+
+def test_an_idle_gpu_does_not_lend_its_peak_to_a_busy_one():
+    def card(number, name, major, *kernels):
+        stats = {"gpu_device_name": name, "compute_cap_major": major, "core_count": 1, "clock_rate": 1}
+        return spaces.plane(f"/device:GPU:{number}", {"Stream #1": kernels}, **stats)
+
+    found = profile(card(0, "display", 5), card(1, "H100", 9, event("k", 0, 9, hlo_op="a", flops=1)))
+    assert found.runs["hardware"].item() == "H100"
+    assert found.roofline()["peak_flops_per_s"].item() == 4096e3
 
 
 def test_each_host_counts_against_its_own_peaks():
