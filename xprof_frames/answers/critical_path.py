@@ -42,7 +42,7 @@ _OF_OPS = [name for name in ops.OPS.columns if name in (*DEFINITIONS, *ops.DERIV
 
 
 def _walked(edges: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
-    """Back from each run's last point, always along the edge that allowed a point last."""
+    """The edges of the path: back from each run's last point, along the edge that allowed each point last."""
     binding = edges.sort(_START + pl.col("length_ps"), "from_point").unique("to_point", keep="last")
     sources = dict(zip(binding["to_point"], binding["from_point"], strict=True))
     passed = []
@@ -55,6 +55,7 @@ def _walked(edges: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _step_spans(edges: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
+    """Each step from its earliest start on any device to the next one's. A run without steps is one span."""
     ends = edges.filter(lane="core").group_by("run").agg(_START.min(), _END.max())
     shifts = edges.select(*DEVICE, "shift").unique(DEVICE)
     found = (
@@ -74,17 +75,15 @@ def _step_spans(edges: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _programs(shard: Shard) -> pl.DataFrame:
+    """When each `module` began on a main core, by the ops' clock."""
     runs = module_runs.module_runs(shard).join(
         waits.main_cores(shard).select("device_key", "lead"), on="device_key"
     )
-    return (
-        devices.labelled(shard, runs)
-        .select(*DEVICE, "module", began_ps=_START - pl.col("lead"))
-        .sort("began_ps")
-    )
+    return devices.labelled(shard, runs).select(*DEVICE, "module", began_ps=_START - pl.col("lead"))
 
 
 def _path(edges: pl.DataFrame, windows: pl.DataFrame, programs: pl.DataFrame) -> pl.DataFrame:
+    """The path as rows: its edges, cut at steps and merged while their name and cause stay the same."""
     spans, path = _step_spans(edges, windows), _walked(edges, windows).drop("step")
     bounds = spans.group_by("run").agg(first=_START.min(), last=_END.max())
     # Before the path begins, the others wait for its device. After it ends, the host finishes the last step.
@@ -114,7 +113,7 @@ def _path(edges: pl.DataFrame, windows: pl.DataFrame, programs: pl.DataFrame) ->
     )
 
 
-def stretches() -> Plan:
+def _stretches() -> Plan:
     return Combined(
         _path, dependencies.plan(), steps.of_main_cores(), through(dependencies.whole, PerShard(_programs))
     )
@@ -127,35 +126,37 @@ class _Path:
     frame: pl.DataFrame
 
 
-def _shared_out(shard: Shard, path: _Path, of_ops: tuple[str, ...]) -> pl.DataFrame:
-    """The stretches of these hosts with the time of each op in them. Ops that overlap share their time."""
-    mine = path.frame.join(waits.main_cores(shard).select(*DEVICE, "device_key"), on=DEVICE).with_row_index(
-        "stretch"
-    )
-    mine = mine.with_columns(pl.col("start_ps", "end_ps") - pl.col("offset_ps"))
-    working = mine.filter(cause="compute").select("stretch", "device_key", "start_ps", "end_ps")
-    ran = (
-        ops.timed(shard)
-        .filter(pl.col("self_time_ps") == pl.col("duration_ps"))
-        .select("device_key", "op", "start_ps", "end_ps")
-    )
-    busy = intervals.covered(working, ran, "device_key").select("stretch", "covered_ps")
+def _op_times(working: pl.DataFrame, ran: pl.DataFrame) -> pl.DataFrame:
+    """The `time_ps` of each `op` in each `stretch`. Ops that overlap share the stretch's `covered_ps`."""
     time = pl.col("time_ps")
     times = (
         intervals.overlapping(working, ran, "device_key")
         .group_by("stretch", "op")
-        .agg(time_ps=pl.col("overlap_ps").sum())
+        .agg(pl.col("covered_ps").first(), time_ps=pl.col("overlap_ps").sum())
+        .sort("stretch", "op")
     )
-    share = time.cum_sum() / time.sum() * pl.col("covered_ps")
-    times = times.join(busy, on="stretch").sort("stretch", "op")
-    times = times.with_columns(time_ps=share.round().cast(pl.Int64).over("stretch"))
-    times = times.with_columns((time - time.shift(fill_value=0)).over("stretch"))
+    # The running sum is rounded, so that the shares add up exactly.
+    running = (time.cum_sum() / time.sum() * pl.col("covered_ps")).round().cast(pl.Int64)
+    times = times.with_columns(time_ps=running.over("stretch"))
+    return times.with_columns((time - time.shift(fill_value=0)).over("stretch"))
+
+
+def _shared_out(shard: Shard, path: _Path, of_ops: tuple[str, ...]) -> pl.DataFrame:
+    """The path's time on these hosts, in rows for ops, for the gaps between them, and for other stretches."""
+    cores = waits.main_cores(shard).select(*DEVICE, "device_key")
+    mine = path.frame.join(cores, on=DEVICE).with_row_index("stretch")
+    mine = mine.with_columns(pl.col("start_ps", "end_ps") - pl.col("offset_ps"))
+    ran = ops.timed(shard).filter(pl.col("self_time_ps") == pl.col("duration_ps"))
+    ran = ran.select("device_key", "op", "start_ps", "end_ps")
+    working = mine.filter(cause="compute").select("stretch", "device_key", "start_ps", "end_ps")
+    working = intervals.covered(working, ran, "device_key")
+    times = _op_times(working, ran)
     known = ops.facts(shard, *dict.fromkeys([*of_ops, "name", "activity", "device_key"]))
     of_transfers = mine.filter(pl.col("cause") != "compute").join(
         known.unique(["device_key", "name"], keep="first"), on=["device_key", "name"], how="left"
     )
     places = mine.select("stretch", "run", *_OF_PATH)
-    between = mine.join(busy, on="stretch").with_columns(
+    between = mine.join(working.select("stretch", "covered_ps"), on="stretch").with_columns(
         duration_ps=pl.col("duration_ps") - pl.col("covered_ps"),
         cause=pl.lit("in_program"),
         name=pl.lit("in_program"),
@@ -174,13 +175,15 @@ def _grouped(times: pl.DataFrame, keys: tuple[str, ...], depth: int | None) -> p
         )
     time = pl.col("time_ps")
     found = times.filter(time > 0).group_by("run", *keys).agg(exact_sum("time_ps"))
-    found = found.with_columns(share=time / time.sum().over("run", *(key for key in keys if key == "step")))
+    whole = ["run", "step"] if "step" in keys else ["run"]
+    found = found.with_columns(share=time / time.sum().over(whole))
     types = {name: (CRITICAL_PATH.schema | ops.OPS.schema)[name] for name in ("run", *keys)}
-    ordered = found.sort("run", *(key for key in keys if key == "step"), -time, *keys, nulls_last=True)
+    ordered = found.sort(*whole, -time, *keys, nulls_last=True)
     return conform(ordered, pl.Schema([*types.items(), ("time_ps", pl.Int64()), ("share", pl.Float64())]))
 
 
 def group_keys(by: str | Sequence[str]) -> tuple[str, ...]:
+    """The columns that `by` stands for. An unknown name is refused."""
     for name in op_metrics.group_names(by):
         require("column", name, ["op", *_OF_PATH, *_OF_OPS])
     aliases = {"op": ["name", "program_id"], "source_line": ["source_file", "source_line"]}
@@ -193,7 +196,7 @@ def plan(by: str | Sequence[str] | None = None, depth: int | None = None) -> Pla
     keys = group_keys(by or [])
     op_metrics.check_depth(keys, depth)
     if not keys:
-        return stretches()
+        return _stretches()
 
     def shared_out(path: pl.DataFrame) -> Plan:
         is_steady = pl.col("is_steady").fill_null(False)
@@ -202,7 +205,7 @@ def plan(by: str | Sequence[str] | None = None, depth: int | None = None) -> Pla
         times = through(dependencies.whole, PerShard(_shared_out, (_Path(counted), of_ops)))
         return Combined(_grouped, times, keys, depth)
 
-    return After(stretches(), shared_out)
+    return After(_stretches(), shared_out)
 
 
 ANSWER = Answer(

@@ -12,29 +12,27 @@ from xprof_frames.replay import graph, waits
 from xprof_frames.replay.graph import Kind, is_kind, point
 
 DEVICE = ["run", "host", "device"]
-_LEAST_MOVING_SHARE = 0.02
+_LEAST_MOVING_SHARE = 0.02  # A device with less of its op time in collectives and copies hardly moves data.
 _NO_HOSTS = Shard.of()
 _START, _END = pl.col("start_ps"), pl.col("end_ps")
 
 
 def whole(shard: Shard) -> Shard:
-    """What a filter removed still held up the rest, so the model sees all events."""
+    """The view that the model needs: what a filter removed still held up the rest."""
     return shard.whole
 
 
 @dataclass(frozen=True)
 class _Modelled:
-    """A view like `whole`, but with no hosts where all are of these runs and hardly move data."""
+    """A view like `whole`. It is empty if all hosts belong to the runs of `may_skip` and hardly move data."""
 
     may_skip: frozenset[str]
 
     def __call__(self, shard: Shard) -> Shard:
         if not all(host.run in self.may_skip for host in shard.hosts):
             return shard.whole
-        times, time = (
-            totals.totals(shard.whole, "device", ["device", "activity", "self_time_ps"]),
-            pl.col("self_time_ps"),
-        )
+        times = totals.totals(shard.whole, "device", ["device", "activity", "self_time_ps"])
+        time = pl.col("self_time_ps")
         moves = time.filter(pl.col("activity") != "compute").sum() >= _LEAST_MOVING_SHARE * time.sum()
         return shard.whole if times.group_by(DEVICE).agg(moves=moves)["moves"].any() else _NO_HOSTS
 
@@ -47,12 +45,16 @@ def _edges(shard: Shard) -> pl.DataFrame:
 
 
 def _with_meetings(edges: pl.DataFrame, met: pl.DataFrame) -> pl.DataFrame:
-    """No member of a meeting makes progress before the last one has begun."""
+    """Add a MEETING point for each collective and barrier, which its members reach when the last has begun.
+
+    A member's own edge then keeps only the time after that.
+    """
     ids = met.drop_nulls("meeting_id").select("run", "host", pl.col("event_id", "meeting_id").cast(pl.Int64))
     begun = edges.filter(is_kind(Kind.BEGIN), is_kind(Kind.ISSUE, "source"))
     begun = begun.with_columns(pl.col("event_id").cast(pl.Int64)).join(
         ids, on=["run", "host", "event_id"], how="left", maintain_order="left"
     )
+    # Barriers have no meeting id. The nth of a step meets the nth of that step on every device.
     is_barrier = pl.col("cause") == "other_devices"
     turn = pl.when(is_barrier).then(is_barrier.cum_sum().over(*DEVICE, "step"))
     meeting = pl.struct("run", "meeting_id", "step", turn=turn).rank("dense")
@@ -103,6 +105,7 @@ def _numbered(edges: pl.DataFrame) -> pl.DataFrame:
 
 
 def _joined(edges: pl.DataFrame, met: pl.DataFrame, savings: pl.DataFrame | None) -> pl.DataFrame:
+    """The edges of all hosts as one graph on one clock, each with its `saved_share`."""
     if savings is None:
         edges = edges.with_columns(saved_share=pl.lit(0.0))
     else:
@@ -116,11 +119,12 @@ def _joined(edges: pl.DataFrame, met: pl.DataFrame, savings: pl.DataFrame | None
 
 
 def on_stepping_devices(rows: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
-    """Where a run has steps, the devices that have them stand for it."""
+    """The rows of the devices that have steps, or of all devices in a run without steps."""
     return pl.concat([rows.join(windows, on=DEVICE, how="semi"), rows.join(windows, on="run", how="anti")])
 
 
 def all_meetings(may_skip: frozenset[str] = frozenset()) -> Plan:
+    """The meetings of all collectives, whatever the filter."""
     met: Plan = through(_Modelled(may_skip), meetings.plan())
     return met
 
@@ -128,6 +132,6 @@ def all_meetings(may_skip: frozenset[str] = frozenset()) -> Plan:
 def plan(savings: pl.DataFrame | None = None, may_skip: frozenset[str] = frozenset()) -> Plan:
     """The edges, each after all that lead to it. `shift` is what was added to the times of a device's ops.
 
-    The runs of `may_skip` get none if they hardly move data. Each must lie in one shard.
+    A run in `may_skip` may get no edges if it hardly moves data. Each such run must lie in one shard.
     """
     return Combined(_joined, through(_Modelled(may_skip), PerShard(_edges)), all_meetings(may_skip), savings)

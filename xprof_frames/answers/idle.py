@@ -5,7 +5,7 @@ import polars as pl
 from xprof_frames import intervals
 from xprof_frames.answers.answer import Answer
 from xprof_frames.answers.runner import PerShard
-from xprof_frames.arrays import exact_sum
+from xprof_frames.arrays import chunks, exact_sum, in_threads
 from xprof_frames.model import devices, layout, losses, ops, totals
 from xprof_frames.model.backend import is_helper
 from xprof_frames.model.schema import Table, flag, integer, real
@@ -33,7 +33,7 @@ IDLE = Table(
 
 
 def _known_devices(shard: Shard) -> pl.DataFrame:
-    """The devices whose planes the filter left, in the order of those; then the others that have ops."""
+    """The devices whose planes the filter left, in order of those planes, and then any others with ops."""
     on_planes = layout.planes(shard)[layout.visible(shard)[0]].drop_nulls("device")
     keys = pl.concat([devices.keys_of(shard, on_planes), ops.extents(shard)["device_key"]])
     found = devices.labelled(shard, keys.unique(maintain_order=True).to_frame(), "core_type", "is_helper")
@@ -47,6 +47,7 @@ def untraced(shard: Shard) -> pl.DataFrame:
 
 
 def _xprof_figures(shard: Shard) -> list[pl.DataFrame]:
+    """XProf's total and op time, and its duty cycle, as two frames by `device_key`."""
     times = device_totals.device_times(shard, complete=False)
     times = times.group_by(devices.keys_of(shard, times)).agg(
         xprof_total_time_ps=exact_sum("total_time_ps"), op_time=exact_sum("op_time_ps")
@@ -61,21 +62,33 @@ def _xprof_figures(shard: Shard) -> list[pl.DataFrame]:
     return [times, duty.filter(~planes.select(is_helper()).to_series()).unique("device_key", keep="first")]
 
 
+def _of_timed_ops(shard: Shard) -> pl.DataFrame:
+    """Per device, the `span_ps` of its ops and the `covered_ps` in which any ran, both without lost time."""
+
+    def of_part(part: pl.DataFrame) -> pl.DataFrame:
+        return intervals.union(part, "device_key")
+
+    # A piece mostly holds one device's ops in order, and so merges with no copy and no sort.
+    ran = pl.concat(in_threads(of_part, chunks(ops.timed(shard))))
+    if (lost := losses.lost(shard)).height:
+        ran = intervals.subtract(ran, lost, "device_key")
+    extents = ops.extents(shard)
+    span = pl.col("end_ps") - pl.col("start_ps") - losses.within(shard, extents)
+    return intervals.covered(extents, ran, "device_key").select("device_key", "covered_ps", span_ps=span)
+
+
 def _idle(shard: Shard) -> pl.DataFrame:
-    extents, lost = ops.extents(shard), losses.lost(shard)
-    ran = intervals.subtract(ops.timed(shard), lost, "device_key") if lost.height else ops.timed(shard)
-    timed = intervals.covered(extents, ran, "device_key").with_columns(hole=losses.within(shard, extents))
-    lost = lost.group_by("device_key").agg(lost_ps=pl.col("duration_ps").sum())
+    lost = losses.lost(shard).group_by("device_key").agg(lost_ps=pl.col("duration_ps").sum())
     # Aggregated ops have no place in time. Their self times count as they are, within the Steps line.
     summed_up = ops.aggregated(shard).group_by("device_key").agg(aggregated=exact_sum("self_time_ps"))
     step_lines = layout.lines(shard).filter(pl.col("events") > 0, line_kind="steps")
     has_steps = pl.col("device_key").is_in(devices.keys_of(shard, step_lines).implode())
     frame = _known_devices(shard)
-    for part in (timed, lost, summed_up, *_xprof_figures(shard)):
+    for part in (_of_timed_ops(shard), lost, summed_up, *_xprof_figures(shard)):
         frame = frame.join(part, on="device_key", how="left", maintain_order="left")
     busy, total, aggregated = pl.col("busy_time_ps"), pl.col("total_time_ps"), pl.col("aggregated")
     of_steps = pl.when(aggregated.is_not_null(), has_steps).then("xprof_total_time_ps")
-    span = pl.max_horizontal(pl.col("end_ps") - pl.col("start_ps") - pl.col("hole"), of_steps)
+    span = pl.max_horizontal("span_ps", of_steps)
     return IDLE.conform(
         frame.with_columns(
             busy_time_ps=pl.coalesce(pl.col("covered_ps") + aggregated, "covered_ps", aggregated)

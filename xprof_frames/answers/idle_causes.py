@@ -8,7 +8,7 @@ from xprof_frames.answers.answer import Answer, Flag
 from xprof_frames.answers.runner import Combined, PerShard, Plan, summed
 from xprof_frames.arrays import exact_sum
 from xprof_frames.errors import require
-from xprof_frames.model import devices, idle_causes, idle_rules, launch_threads, states
+from xprof_frames.model import devices, idle_causes, idle_rules, states
 from xprof_frames.model.schema import Table, integer, real, text
 from xprof_frames.model.shard import Shard
 
@@ -30,21 +30,20 @@ _SUMS = [exact_sum("time_ps"), pl.col("gaps").sum(), pl.col("note").min()]
 
 
 def _times(shard: Shard, keys: tuple[str, ...]) -> pl.DataFrame:
-    start, end, cause = pl.col("start_ps"), pl.col("end_ps"), pl.col("cause")
-    opens_gap = start.ne_missing(end.shift()) | pl.col("device_key").ne_missing(pl.col("device_key").shift())
+    """The idle time, the number of gaps and the note, by run and these keys."""
+    cause = pl.col("cause")
     own_keys = [key for key in keys if key in ("step", "cause", "subject")]
     found = devices.described(shard, idle_causes.stretches(shard), "host_key")
-    is_traced = pl.col("host_key").is_in(launch_threads.main_lines(shard)["host_key"].implode())
     is_nameless = cause.is_in(["input", "sync", "host"]) & pl.col("subject").is_null()
     note = (
-        pl.when(cause == "unknown", ~is_traced)
+        pl.when(cause == "unknown", ~idle_causes.has_host_events(shard))
         .then(pl.lit(_NO_HOST_EVENTS))
         .when(is_nameless, pl.lit("subject" in keys))
         .then(pl.lit(_NO_SUBJECT))
     )
     per_device = (
         found.lazy()
-        .with_columns(time_ps=end - start, gap=opens_gap.cum_sum(), note=note)
+        .with_columns(time_ps=pl.col("end_ps") - pl.col("start_ps"), note=note)
         .group_by("device_key", *own_keys)
         .agg(pl.col("time_ps").sum(), pl.col("note").min(), gaps=pl.col("gap").n_unique().cast(pl.Int64))
         .collect()
@@ -53,8 +52,7 @@ def _times(shard: Shard, keys: tuple[str, ...]) -> pl.DataFrame:
 
 
 def _totals(shard: Shard) -> pl.DataFrame:
-    found = devices.labelled(shard, states.spans(shard), "is_helper")
-    main = found.filter(pl.col("device").is_not_null(), ~pl.col("is_helper"))
+    main = states.spans_of_main_cores(shard)
     return main.select("run", "host", "device", total=pl.col("duration_ps").cast(pl.Float64))
 
 

@@ -38,7 +38,11 @@ IDLE_GAPS = Table(
 
 
 def _outside_lost(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
-    """The parts of the gaps that were traced, with the `lost_before` and `lost_after` each in its gap."""
+    """Cut the lost time out of the gaps.
+
+    `lost_before` is how long after its gap's start a part begins, and `lost_after` how long before its end
+    the part stops. Only where one is 0 does the part touch an op.
+    """
     gaps = gaps.with_columns(lost_before=pl.lit(0, pl.Int64), lost_after=pl.lit(0, pl.Int64))
     lost = losses.lost(shard).select("device_key", "start_ps", "end_ps")
     if not lost.height:
@@ -56,7 +60,7 @@ def _largest_parts(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
     """The `cause` and `subject` that take most of each gap."""
     numbered = gaps.select("device_key", "start_ps", "end_ps").with_row_index("gap")
     largest = (
-        intervals.overlapping(numbered, idle_causes.stretches(shard), "device_key")
+        intervals.overlapping(numbered, idle_causes.stretches(shard).drop("gap"), "device_key")
         .group_by("gap", "cause", "subject")
         .agg(pl.col("overlap_ps").sum())
         .sort("overlap_ps", "cause", "subject")
@@ -65,19 +69,21 @@ def _largest_parts(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
     return numbered.join(largest, on="gap", how="left", maintain_order="left").select("cause", "subject")
 
 
+def _longest_first(gaps: pl.DataFrame) -> pl.DataFrame:
+    return gaps.sort("is_helper", -pl.col("duration_ps"), maintain_order=True)
+
+
 def _gaps(shard: Shard, min_duration_ps: int, only_longest: bool = False) -> pl.DataFrame:
     timed, is_long = ops.timed(shard), pl.col("duration_ps") >= min_duration_ps
     gaps = intervals.gaps(timed, "device_key", neighbours=True).filter(is_long)
     gaps = _outside_lost(shard, gaps).filter(is_long)
     gaps = devices.labelled(shard, gaps, "is_helper").filter(pl.col("device").is_not_null())
     if only_longest:
-        gaps = gaps.sort("is_helper", -pl.col("duration_ps"), maintain_order=True).unique("run", keep="first")
-    before, after, known = (
-        timed[gaps["row_before"]],
-        timed[gaps["row_after"]],
-        ops.facts(shard, "name", "module"),
-    )
-    # Ops may count by a clock of their own, so the gap is found again between their events.
+        gaps = _longest_first(gaps).unique("run", keep="first")
+    before, after = timed[gaps["row_before"]], timed[gaps["row_after"]]
+    known = ops.facts(shard, "name", "module")
+    in_one_run = module_runs.run_of(shard, before) == module_runs.run_of(shard, after)
+    # Ops may have a clock of their own, so on the host's clock the gap lies between their events.
     resumed = clocks.on_host(shard, after["event_id"])
     end = resumed["start_ps"] - gaps["lost_after"]
     start = (clocks.on_host(shard, before["event_id"])["end_ps"] + gaps["lost_before"]).clip(upper_bound=end)
@@ -88,9 +94,7 @@ def _gaps(shard: Shard, min_duration_ps: int, only_longest: bool = False) -> pl.
         *_largest_parts(shard, gaps),
         op_before=pl.when(lost_before=0).then(known["name"].gather(before["op"])),
         op_after=pl.when(lost_after=0).then(known["name"].gather(after["op"])),
-        inside_module=(module_runs.run_of(shard, before) == module_runs.run_of(shard, after)).fill_null(
-            False
-        ),
+        inside_module=in_one_run.fill_null(False),
         module=known["module"].gather(after["op"]),
         host_activity=shard.space.metadata["name"].gather(doing["entry"]),
         host_line=layout.lines(shard)["line"].gather(doing["line_row"]),
@@ -99,8 +103,10 @@ def _gaps(shard: Shard, min_duration_ps: int, only_longest: bool = False) -> pl.
 
 
 def plan(min_duration_ps: int | str = 0, only_longest: bool = False) -> Plan:
+    """With `only_longest`, each shard describes only the longest gap of each run."""
+
     def in_order(gaps: pl.DataFrame) -> pl.DataFrame:
-        return gaps.sort("is_helper", -pl.col("duration_ps"), maintain_order=True).drop("is_helper")
+        return _longest_first(gaps).drop("is_helper")
 
     min_duration_ps = time_argument("min_duration_ps", min_duration_ps)
     return Combined(in_order, PerShard(_gaps, (min_duration_ps, only_longest)))

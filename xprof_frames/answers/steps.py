@@ -49,7 +49,7 @@ def _without_helpers(windows: pl.DataFrame) -> pl.DataFrame:
 
 
 def of_main_cores(rows: Callable[[Shard], pl.DataFrame] = step_windows.windows) -> Plan:
-    """The steps that stand for their run, without their parts."""
+    """The `rows` of the steps that stand for their run: of its main cores, or of its hosts if it has none."""
     found = Combined(_without_helpers, PerShard(rows))
     return Combined(step_windows.of_stepping_hosts, found, PerShard(step_windows.unfiltered_counts))
 
@@ -74,7 +74,10 @@ def _per_run(found: pl.DataFrame) -> pl.DataFrame:
 
 
 def per_run() -> Plan:
-    """A row for each run that has steps. In `device_steps`, a cut-off step counts in part."""
+    """The number of steps and the steady step times of each run that has steps.
+
+    `device_steps` counts the steps of all devices, and a cut-off step by its share of the usual ops.
+    """
     return Combined(_per_run, of_main_cores(step_windows.in_brief))
 
 

@@ -32,7 +32,8 @@ WHAT_IF = Table(
     unexplained_share=real("The idle time of unknown cause, and the replay's error, over the time."),
     note=text("What the trace lacks, and what the prediction then assumes."),
 )
-WITHOUT = ("stragglers", "collectives", "copies", "host")
+_WITHOUT = ("stragglers", "collectives", "copies", "host")
+_NOTABLE_UNKNOWN_SHARE = 0.01
 _LENGTH, _LANE = pl.col("length_ps"), pl.col("lane")
 _NOTES = {
     "has_no_ops": "no device ran an op, so there is nothing to predict",
@@ -44,11 +45,12 @@ _NOTES = {
 
 
 def check(speedup: float, without: str | Sequence[str] | None) -> None:
+    """Refuse bad arguments before any work is done."""
     expect("speedup", speedup, Real, "a number")
     if not speedup > 0:
         raise UsageError(f"speedup must be above 0, not {speedup}; 2 halves the time, and 0.5 doubles it")
     for name in group_names(without or []):
-        require("name for without", name, WITHOUT)
+        require("name for without", name, _WITHOUT)
 
 
 def savings(chosen: Shards, speedup: float) -> pl.DataFrame:
@@ -63,7 +65,8 @@ def savings(chosen: Shards, speedup: float) -> pl.DataFrame:
 def _evened(edges: pl.DataFrame) -> pl.DataFrame:
     """Give each core the median core's work before each collective, and no host more than the median host's.
 
-    Of two, the median is the faster one.
+    Of two, the median is the faster one. Work is compared within a `turn`, which is a step, and a `part`,
+    which counts the collectives that the device has begun in that step.
     """
     is_core, total = _LANE == "core", pl.col("total")
     meets = (is_kind(Kind.BEGIN) & (pl.col("cause") == "collective")).fill_null(False)
@@ -92,26 +95,28 @@ def _evened(edges: pl.DataFrame) -> pl.DataFrame:
         [totals, idle.with_columns(lane=pl.lit("host"), part=0, total=0)], how="diagonal_relaxed"
     )
     factor = total.quantile(0.5, "lower").over(keys) / total
-    factors = totals.with_columns(factor=pl.when(is_core).then(factor).otherwise(factor.clip(0, 1))).filter(
-        total > 0
-    )
+    factors = totals.with_columns(factor=pl.when(is_core).then(factor).otherwise(factor.clip(0, 1)))
+    factors = factors.filter(total > 0)
     found = found.join(factors, on=[*keys, "host", "device"], how="left", maintain_order="left")
     return edges.with_columns(_LENGTH * found["factor"].fill_null(1))
 
 
-def changed(edges: pl.DataFrame, without: Sequence[str]) -> pl.DataFrame:
-    """The edges with their new lengths."""
+def _changed(edges: pl.DataFrame, without: Sequence[str]) -> pl.DataFrame:
+    """The edges with the lengths that they have after their savings, and without these waits."""
     causes = [cause for name, cause in (("collectives", "collective"), ("copies", "copy")) if name in without]
     freed = pl.sum_horizontal(0, *(f"{cause}_ps" for cause in causes))
     is_gone = pl.col("cause").is_in(causes) | ((_LANE == "host") & ("host" in without))
     found = edges.with_columns(
         length_ps=pl.when(is_gone).then(0).otherwise((_LENGTH * (1 - pl.col("saved_share")) - freed).clip(0))
     )
-    return (_evened(found) if "stragglers" in without else found).with_columns(_LENGTH.round().cast(pl.Int64))
+    if "stragglers" in without:
+        found = _evened(found)
+    return found.with_columns(_LENGTH.round().cast(pl.Int64))
 
 
 def _replayed(edges: pl.DataFrame) -> pl.Series:
     """When the target of each edge is reached. A point that nothing leads to keeps its time."""
+    # Each point depends on earlier ones, so this is no query. There are far fewer edges than ops.
     reached: dict[int, float] = {}
     columns = (edges[name].to_list() for name in ("from_point", "to_point", "start_ps", "length_ps"))
     for source, target, start, length in zip(*columns, strict=True):
@@ -149,7 +154,7 @@ def predictions(edges: pl.DataFrame, windows: pl.DataFrame, without: Sequence[st
     measured, replayed, predicted = (pl.col(name).median() for name in ("period_ps", "replayed", "predicted"))
     error = (pl.col("replayed") - pl.col("end_ps")).sum().abs()
     return (
-        _periods(edges, changed(edges, without), windows)
+        _periods(edges, _changed(edges, without), windows)
         .group_by("run")
         .agg(
             step_time_ps=measured,
@@ -159,7 +164,7 @@ def predictions(edges: pl.DataFrame, windows: pl.DataFrame, without: Sequence[st
             replayed_step_time_ps=replayed,
             unexplained_share=((pl.col("unknown_ps").sum() + error) / pl.col("end_ps").sum()).fill_nan(None),
             has_no_steps=pl.col("step").count() == 0,
-            has_unknown_gaps=pl.col("unknown_ps").sum() > 0.01 * pl.col("end_ps").sum(),
+            has_unknown_gaps=pl.col("unknown_ps").sum() > _NOTABLE_UNKNOWN_SHARE * pl.col("end_ps").sum(),
         )
     )
 

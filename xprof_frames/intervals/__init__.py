@@ -87,9 +87,11 @@ def overlapping(
     )
     rows, others = np.append(rows, ties["row"].to_numpy()), np.append(others, ties["other"].to_numpy())
     order = np.lexsort((others, rows))
-    mine, theirs = left.frame[rows[order]], right.frame[others[order]]
-    shared = pl.min_horizontal(mine[end], theirs[end]) - pl.max_horizontal(mine[start], theirs[start])
-    return columns.beside(mine, theirs).with_columns(overlap_ps=shared.cast(pl.Int64))
+    rows, others = rows[order], others[order]
+    shared_starts = np.maximum(left.real_starts[rows], right.real_starts[others])
+    shared_ends = np.minimum(left.real_ends[rows], right.real_ends[others])
+    pairs = columns.beside(left.frame[rows], right.frame[others])
+    return pairs.with_columns(overlap_ps=shared_ends - shared_starts)
 
 
 def union(frame: _Frame, by: _By = (), *, start: str = "start_ps", end: str = "end_ps") -> pl.DataFrame:
@@ -143,6 +145,7 @@ def covered(
     running = np.append(0, np.cumsum(right.real_ends - right.real_starts))
 
     def until(placed: Array, real: Array) -> Array:
+        """How much time `other` covers before each of these times."""
         begun = np.searchsorted(right.starts, placed, "right")
         total, inside = running[begun], np.flatnonzero(begun)
         inside = inside[placed[inside] < right.ends[begun[inside] - 1]]
@@ -164,6 +167,7 @@ def intersect(
     >>> xf.intervals.intersect(a, b).rows()
     [(4, 6, 2), (8, 10, 2)]
     """
+    frame = frame.collect() if isinstance(frame, pl.LazyFrame) else frame  # it is read twice
     outside = subtract(frame, other, by, start=start, end=end)
     return subtract(frame, outside, by, start=start, end=end)
 
@@ -182,7 +186,7 @@ def subtract(
     left, right = (each.merged() for each in columns.place(frame, other))
     rows, holes = sweep.uncovered(left.starts, left.ends, right.starts, right.ends)
     starts, ends = left.real_starts[rows], left.real_ends[rows]
-    if len(right.starts):
+    if len(right.starts):  # Clip each row to its hole, which lies between two intervals of `other`.
         before, after = np.maximum(holes - 1, 0), np.minimum(holes, len(right.starts) - 1)
         is_cut = (holes > 0) & (right.ends[before] > left.starts[rows])
         starts = np.where(is_cut, right.real_ends[before], starts)
@@ -194,7 +198,11 @@ def subtract(
 
 @dataclass(frozen=True)
 class _Placed:
-    """A frame, with its intervals on an axis where groups never touch, and as they really are."""
+    """A frame with its intervals as arrays.
+
+    `starts` and `ends` lie on one axis on which no two groups touch, and serve to compare. Lengths and
+    results come from `real_starts` and `real_ends`, which are the frame's own.
+    """
 
     frame: pl.DataFrame
     groups: Array
@@ -206,6 +214,7 @@ class _Placed:
     rows: Array = field(default_factory=lambda: np.empty(0, np.int64))
 
     def merged(self) -> "_Placed":
+        """The union of the intervals, in order, without those of no length."""
         first, last = sweep.islands(self.starts, self.ends)
         lasts = self.starts[first] < self.ends[last]
         first, last = (first, last) if lasts.all() else (first[lasts], last[lasts])
@@ -214,11 +223,14 @@ class _Placed:
 
 
 class _Columns:
+    """The names of the key and time columns, with the steps that all functions share."""
+
     def __init__(self, by: _By, start: str, end: str) -> None:
         self.by = [by] if isinstance(by, str) else list(by)
         self.start, self.end = start, end
 
     def place(self, *frames: _Frame) -> list[_Placed]:
+        """Check the frames, and put their intervals on one axis."""
         checked = [self._checked(frame) for frame in frames]
         real = [
             pl.concat([frame[name].cast(pl.Int64) for frame in checked]).to_numpy()
@@ -239,7 +251,7 @@ class _Columns:
         if keys.width == 1 and keys.dtypes[0] in (pl.UInt32, pl.Int64) and not keys.to_series().has_nulls():
             numbers = keys.to_series().to_numpy()
             if numbers.min() >= 0 and numbers.max() < 2**20:
-                return numbers
+                return numbers  # small integers need no ranking
         runs = keys.select(pl.struct(self.by).rle_id()).to_series().to_numpy()
         heads = keys[np.flatnonzero(np.diff(runs, prepend=-1))]
         return np.take(heads.select(pl.struct(self.by).rank("dense")).to_series().to_numpy(), runs)
@@ -254,6 +266,7 @@ class _Columns:
         return frame
 
     def beside(self, left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:
+        """Two frames side by side, with the keys once and a suffix on the right one's clashing names."""
         right, suffix = right.drop(self.by), "_right"
         clashing, taken = set(left.columns) & set(right.columns), {*left.columns, *right.columns}
         while any(name + suffix in taken for name in clashing):  # the left may be an earlier result
@@ -261,6 +274,7 @@ class _Columns:
         return left.hstack(right.rename({name: name + suffix for name in clashing}))
 
     def stretches(self, openings: pl.DataFrame, ends: pl.Series) -> pl.DataFrame:
+        """A result from keys and starts, and their ends. Stretches of no length are dropped."""
         starts, ends = openings[self.start].cast(pl.Int64), ends.cast(pl.Int64).alias(self.end)
         found = openings.select(*self.by, starts, ends, duration_ps=ends - starts)
         return found if (lasts := ends > starts).all() else found.filter(lasts)

@@ -1,5 +1,7 @@
 """Interval algorithms on plain arrays. Each takes a sort and a few linear passes."""
 
+from typing import Literal
+
 import numpy as np
 import polars as pl
 
@@ -161,10 +163,13 @@ def overlaps(starts: Array, ends: Array, other_starts: Array, other_ends: Array)
     return np.concatenate([rows, more_rows]), np.concatenate([others, more_others])
 
 
-def _starting_inside(starts: Array, ends: Array, points: Array, side: str) -> tuple[Array, Array]:
+def _starting_inside(
+    starts: Array, ends: Array, points: Array, side: Literal["left", "right"]
+) -> tuple[Array, Array]:
+    """Each interval paired with the points in it. One at its very start counts only for side `left`."""
     order = np.argsort(points, kind="stable")
     points = points[order]
-    first = np.searchsorted(points, starts, "left" if side == "left" else "right")
+    first = np.searchsorted(points, starts, side)
     counts = np.maximum(np.searchsorted(points, ends) - first, 0)
     return np.repeat(np.arange(len(starts)), counts), order[ranges(first, counts)]
 

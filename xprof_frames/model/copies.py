@@ -1,4 +1,4 @@
-"""Copies of one capture within a run, which must count once."""
+"""Finding the files of a run that are copies of one capture, so that it counts once."""
 
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,7 +11,7 @@ from xprof_frames.limits import Limits
 
 
 def likeness(space: Space) -> Hashable:
-    """What copies have in common and hosts seldom do, so that few files have to be read again."""
+    """A cheap key that copies share and different hosts seldom do. Only files that share one are hashed."""
     return space.hostnames, space.start_time_ns, len(space.events), int(space.events.offsets[-64:].sum())
 
 
@@ -19,12 +19,12 @@ def _digest(source: Input, limits: Limits) -> Hashable:
     try:
         data = source.read()
         return hashlib.sha256(gunzip(data, limits) if data[:2] == GZIP_MAGIC else data).digest()
-    except (BadDataError, FileError):  # only salvaged, or gone by now: the copy of nothing
-        return object()
+    except (BadDataError, FileError):
+        return object()  # A file that is damaged, or gone by now, equals no other.
 
 
 def originals(inputs: Sequence[Input], likenesses: Mapping[int, Hashable], limits: Limits) -> dict[int, int]:
-    """The position of each copy among the inputs, with that of the input that stands for it."""
+    """Map the position of each copy among the inputs to that of its original."""
     alike: dict[Hashable, list[int]] = {}
     for position, key in likenesses.items():
         alike.setdefault((inputs[position].run, key), []).append(position)
@@ -39,4 +39,5 @@ def originals(inputs: Sequence[Input], likenesses: Mapping[int, Hashable], limit
 
 
 def problem(copy: Input) -> Problem:
+    """The warning that the original gets."""
     return Problem("warning", "duplicate", f"{copy.label} is a copy of this capture, and was left out")

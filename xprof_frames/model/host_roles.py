@@ -11,7 +11,9 @@ import polars as pl
 from xprof_frames.model import layout
 from xprof_frames.model.shard import Shard, remembered
 
+# Its groups are the file's stem and the function.
 _FRAME = r"^\$(?:.*[/\\])?([^/\\]+?)(?:\.py)?:\d+ (.+)$"
+# Time in these is the framework's own, and counts as dispatch.
 _JAX_FILES = (
     "array array_methods array_constructors array_creation lax lax_numpy ufuncs ufunc_api reductions "
     "indexing slicing scatter tensor_contractions einsum dispatch pjit pxla prng partial_eval api_util "
@@ -23,11 +25,12 @@ _JAX_FILES = (
 _OTHER_LIBRARY_FILES = (
     "__init__ api core config profiler traceback_util tree tree_util source_info_util mesh sharding "
     "partition_spec literals abstract_arrays basearray errors deprecations monitoring multihost_utils "
-    "functions initializers special fft loops vectorize pmap util state effects layout  "
+    "functions initializers special fft loops vectorize pmap util state effects layout "
     "numeric fromnumeric multiarray shape_base function_base arrayprint numerictypes getlimits npyio format "
     "linalg memmap iterator_ops dataset_ops gen_dataset_ops ops constant_op execute context "
     "thread process queues connection synchronize pool encoder decoder handlers popen_fork iostream"
 )
+# An event has the first role whose pattern its name matches.
 _ROLES = {
     "next_element": r"^(EagerExecute: )?(MultiDevice)?IteratorGetNext",
     "iterator": r"^Iterator::|^\$iterator_ops\.py:\d+ (__next__|get_next)$",
@@ -49,12 +52,13 @@ _ROLES = {
     r"|^Memcpy(H2D|D2H)$|::async_copy_to_device$",
     "queue": r"^\$queues?\.py:\d+ get$|^\$_queue\.\w+ get$",
 }
+# Any other event that is not named like this is taken for an annotation of the user's.
 _RUNTIME = (
     r"::|^\$|^end: |^(PJRT_|TFE_|Eager[A-Z]|tf\.|cu(da)?[A-Z]|hip[A-Z]|Memory(A|Dea)llocation$|Wait for )"
     r"|^(DoEnqueueProgram|CompleteCallbacks|ParseArguments|LoadProgram|StepMarker|SyncLiveTensorsGraph)$"
     r"|^(Prefetch|ParallelMap|MapAndBatch)(Produce|Consume)$"
 )
-# The calls of array operations, whose uploads are scalars and indices.
+# Calls of single array operations. What they upload is a scalar or an index, and no batch.
 _OPERATION = (
     r"^PjitFunction\((_(threefry|reduce|where|power|mean|normal|uniform|take)\w*|add|subtract|multiply"
     r"|(true|floor)_divide|remainder|power|sqrt|exp|log|m(ax|in)imum|clip|(less|greater|not)(_equal)?|equal"
@@ -62,6 +66,7 @@ _OPERATION = (
 )
 ROLE = pl.Enum([*_ROLES, "framework", "function", "annotation"])
 
+# A name says input if it has an input word, and none of the other two lists.
 _INPUT_WORDS = (
     r"\b(data(set|loader)?s?|(pre)?load(er|ing)?|read(er|ing)?|inputs?|(mini)?batch(es)?|prefetch\w*|next"
     r"|iter(ator)?|getitem|augment\w*|preprocess\w*|collate|tokeni[sz]e|(in)?feed)\b"
@@ -108,6 +113,7 @@ def _described(names: pl.Series) -> pl.DataFrame:
 
 
 def _thread_entries(shard: Shard) -> pl.DataFrame:
+    """The `event_id` and metadata `entry` of the events on host threads that have a time."""
     rows = layout.events_of(shard, "HOST", "thread")
     rows = rows[~shard.space.events.aggregated[rows]]
     return pl.DataFrame({"event_id": rows, "entry": shard.space.events.metadata[rows]})
@@ -115,9 +121,10 @@ def _thread_entries(shard: Shard) -> pl.DataFrame:
 
 @remembered
 def meanings(shard: Shard) -> pl.DataFrame:
-    """Per metadata entry: its `role`, its `label` for people, and whether its words name input or other work.
+    """What the name of each metadata entry means, in a row per entry.
 
-    Inner frames of libraries have no role.
+    `role` is null for the inner frames of libraries, and `label` is the name to show. `says_input` is true if
+    its words name input, false if they name other work, and else null.
     """
     names = shard.space.metadata.select("name")
     used = names["name"].gather(_thread_entries(shard)["entry"].unique()).unique()
@@ -130,7 +137,8 @@ def with_roles(shard: Shard) -> pl.DataFrame:
     found = _thread_entries(shard)
     found = found.with_columns(meanings(shard)["role"].gather(found["entry"])).drop_nulls("role")
     rows = found["event_id"].to_numpy()
-    (starts, durations), lines = layout.own_times(shard, rows), shard.space.line_of(rows)
+    starts, durations = layout.own_times(shard, rows)
+    lines = shard.space.line_of(rows)
     return found.with_columns(
         layout.lines(shard)["host_key"].gather(lines),
         line=pl.Series(lines).cast(pl.Int64),

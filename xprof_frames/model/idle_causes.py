@@ -1,4 +1,8 @@
-"""Why each main core was idle, stretch by stretch."""
+"""Why each main core was idle, stretch by stretch.
+
+A gap between programs is moved to the host's clock and cut into pieces wherever a host event starts or ends.
+Each piece gets the events around it as columns, from which `idle_rules` decides its cause.
+"""
 
 import polars as pl
 
@@ -26,17 +30,23 @@ _SPAN = ["start_ps", "end_ps"]
 _COLUMNS = ["device_key", *_SPAN, "cause", "subject", "step"]
 
 
+def has_host_events(shard: Shard) -> pl.Expr:
+    """Whether the host of a row's `host_key` has a thread that can explain its devices' gaps."""
+    return pl.col("host_key").is_in(launch_threads.main_lines(shard)["host_key"].implode())
+
+
 @per_filter
 def _gaps(shard: Shard) -> pl.DataFrame:
-    """The idle stretches, each with the op after it, and the `shift` from its clock to the host's."""
-    idle = devices.described(shard, states.state(shard, "idle"), "host_key", "device", "is_helper")
-    idle = idle.filter(pl.col("device").is_not_null(), ~pl.col("is_helper")).select(
-        "device_key", "host_key", *_SPAN
-    )
+    """The idle stretches of main cores, each with the op and the module run that end it.
+
+    `lead` takes a time from the ops' clock to that of the device's events, and `shift` to the host's.
+    """
+    cores = states.spans_of_main_cores(shard).select("device_key", "host_key")
+    idle = states.state(shard, "idle").join(cores, on="device_key", maintain_order="left")
+    idle = idle.select("device_key", "host_key", *_SPAN)
     resuming = ops.timed(shard).select("device_key", "event_id", end_ps="start_ps")
-    resuming = resuming.filter(_END.is_in(idle["end_ps"].implode())).unique(
-        ["device_key", "end_ps"], keep="first"
-    )
+    resuming = resuming.filter(_END.is_in(idle["end_ps"].implode()))
+    resuming = resuming.unique(["device_key", "end_ps"], keep="first")
     gaps = idle.join(resuming, on=["device_key", "end_ps"], how="left", maintain_order="left")
     # A gap that ends in lost time, or in a transfer, has no op after it.
     with_op, after = pl.when(pl.col("event_id").is_not_null()), gaps["event_id"].fill_null(0)
@@ -48,9 +58,8 @@ def _gaps(shard: Shard) -> pl.DataFrame:
     gaps = gaps.with_columns(lead, clocks.offsets(shard)["offset_ps"].gather(gaps["device_key"]))
     runs = module_runs.module_runs(shard).select("device_key", *_SPAN, "module_run", "module")
     resumed = _END + pl.col("lead")
-    run = intervals.containing(
-        gaps.select("device_key", start_ps=resumed, end_ps=resumed), runs, "device_key"
-    )
+    instants = gaps.select("device_key", start_ps=resumed, end_ps=resumed)
+    run = intervals.containing(instants, runs, "device_key")
     return gaps.with_columns(
         *run.select("module_run", "module"),
         is_in_program=(_START + pl.col("lead") >= run["start_ps_right"]).fill_null(False),
@@ -89,6 +98,7 @@ def _with_launches(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
         caller="line",
         returned_ps="end_ps",
     )
+    # The latest call on the linked thread, or else of that function, or else of any.
     found = [
         gaps.select("at", *by).join_asof(calls, on="at", by=by, check_sortedness=False)
         for by in (["line"], ["host_key", "function"], ["host_key"])
@@ -106,7 +116,10 @@ def _with_launches(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
 
 
 def _cut(gaps: pl.DataFrame, edges: dict[str, list[pl.DataFrame]], *own: pl.Expr) -> pl.DataFrame:
-    """The gaps in pieces: cut where the events with a gap's key start and end, and at its `own` times."""
+    """Cut each gap into pieces: at its `own` times, and wherever one of the events in `edges` starts or ends.
+
+    `edges` lists the events under the column that they must share with a gap.
+    """
     gaps = gaps.with_row_index("gap")
     cuts = [gaps.select("gap", at=each.clip(_START, _END)) for each in (_START, *own)]
     for by, frames in edges.items():
@@ -116,13 +129,12 @@ def _cut(gaps: pl.DataFrame, edges: dict[str, list[pl.DataFrame]], *own: pl.Expr
     starts = pl.concat(cuts).drop_nulls().unique().sort("gap", "at")
     is_last = pl.col("gap").ne_missing(pl.col("gap").shift(-1))
     pieces = gaps[starts["gap"]].with_columns(start_ps=starts["at"], gap_start_ps=_START)
-    return pieces.with_columns(end_ps=pl.when(is_last).then(_END).otherwise(_START.shift(-1))).filter(
-        _END > _START
-    )
+    pieces = pieces.with_columns(end_ps=pl.when(is_last).then(_END).otherwise(_START.shift(-1)))
+    return pieces.filter(_END > _START)
 
 
 def _around(pieces: pl.DataFrame, events: pl.DataFrame, by: str, name: str, *columns: str) -> pl.DataFrame:
-    """Columns of the innermost event around each piece, with `name` in front of theirs."""
+    """These columns of the innermost event around each piece, renamed to `{name}_{column}`."""
     outer = events.select(by, *_SPAN, *(pl.col(each).alias(f"{name}_{each}") for each in columns))
     return intervals.containing(pieces.select(by, *_SPAN), outer, by).select(f"^{name}_.*$")
 
@@ -139,12 +151,11 @@ def _barriers(shard: Shard) -> pl.DataFrame:
 
 
 def _with_work_done(shard: Shard, visits: pl.DataFrame) -> pl.DataFrame:
-    """Add `done_ps` and `done_device` of the host's last program to end before each visit does."""
+    """Add to each visit when its host's latest program had ended, `done_ps`, and on which `done_device`."""
     runs = module_runs.module_runs(shard)
     offsets = clocks.offsets(shard)["offset_ps"].gather(runs["device_key"])
-    ends = (
-        runs.select("host_key", done_device="device_key", done_ps=_END + offsets).drop_nulls().sort("done_ps")
-    )
+    ends = runs.select("host_key", done_device="device_key", done_ps=_END + offsets)
+    ends = ends.drop_nulls().sort("done_ps")
     return visits.sort("end_ps").join_asof(
         ends, left_on="end_ps", right_on="done_ps", by="host_key", check_sortedness=False
     )
@@ -153,9 +164,15 @@ def _with_work_done(shard: Shard, visits: pl.DataFrame) -> pl.DataFrame:
 def _with_evidence(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
     """The pieces of the gaps, each with its thread's latest visit to the runtime and the events around it.
 
-    Of the user's code that launches nothing, `aside` is the outermost, `note` the outermost annotation and
-    `named` the outermost with a telling name. Of the code that launches, `scope` is the innermost, and
-    `owner` the innermost that is no step. `behind` is what the runtime does on any thread.
+    The columns of those events start with:
+        aside: the outermost of the user's functions and annotations that launch nothing
+        note: the outermost of those that is an annotation
+        named: the outermost of those whose name says input or other work
+        scope: the innermost of the user's functions and annotations that do launch
+        owner: the innermost of those that is no step annotation
+        framework: JAX's own Python code
+        behind: a copy, compilation or tf.data call on any thread of the host
+        barrier: the device's wait for other TPUs
     """
     visits = _with_work_done(shard, launch_threads.visits(shard, gaps["line"].unique()))
     code = launch_threads.user_code(shard, visits, gaps)
@@ -197,6 +214,7 @@ def _with_evidence(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
 
 
 def _between_programs(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
+    """These gaps as stretches of one `cause` and `subject` each."""
     shift = pl.col("shift")
     gaps = _with_launches(shard, gaps.with_columns(pl.col(_SPAN) + shift))
     gaps = gaps.select("device_key", "host_key", "line", *_SPAN, "returned_ps", "shift", "step")
@@ -219,14 +237,15 @@ def _between_programs(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
 def stretches(shard: Shard) -> pl.DataFrame:
     """The idle time of main cores in disjoint stretches, by device and start, on the clock of the ops.
 
-    Each has a `cause`, a `subject`, and the `step` of the op that ends its gap.
+    Each has a `cause`, a `subject`, the number of its `gap`, and the `step` of the op that ends that gap.
     """
     gaps = _gaps(shard).with_columns(subject=pl.lit(None, pl.String))
-    is_traced = pl.col("host_key").is_in(launch_threads.main_lines(shard)["host_key"].implode())
     has_barriers = pl.col("device_key").is_in(_barriers(shard)["device_key"].implode())
-    is_followed = ~pl.col("is_in_program") & (is_traced | has_barriers)
+    is_followed = ~pl.col("is_in_program") & (has_host_events(shard) | has_barriers)
     plain = pl.when("is_in_program").then(pl.lit("in_program")).otherwise(pl.lit("unknown"))
     parts = [gaps.filter(~is_followed).with_columns(cause=plain).select(_COLUMNS)]
     if (followed := gaps.filter(is_followed)).height:
         parts.append(_between_programs(shard, followed))
-    return pl.concat(parts).sort("device_key", "start_ps")
+    device = pl.col("device_key")
+    opens_gap = _START.ne_missing(_END.shift()) | device.ne_missing(device.shift())
+    return pl.concat(parts).sort("device_key", "start_ps").with_columns(gap=opens_gap.cum_sum())

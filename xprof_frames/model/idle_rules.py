@@ -36,7 +36,7 @@ def _of_role(role: pl.Expr) -> pl.Expr:
 
 
 def _cause_of_pause() -> pl.Expr:
-    """What a thread did between two visits to the runtime. The first evidence that there is decides."""
+    """The cause of a piece that lies between two visits to the runtime. The first rule that holds decides."""
     has_waited = _ROLE.is_in(WAITS).fill_null(False)
     otherwise = pl.when(has_waited).then(pl.lit("sync")).otherwise(pl.lit("host"))
 
@@ -73,8 +73,10 @@ def _cause_of_pause() -> pl.Expr:
 
 
 def cause_of_piece() -> pl.Expr:
+    """The cause of a piece: in a barrier, with its program queued, in a visit, or else in a pause."""
     returned, is_visiting = pl.col("returned_ps"), pl.col("visit_end_ps") > _START
     is_starting = pl.max_horizontal(returned, "gap_start_ps") + STARTING_PS >= _END
+    is_other_device_busy = (pl.col("done_ps") > _START) & (pl.col("done_device") != pl.col("device_key"))
     behind = _of_role(pl.col("behind_role"))
     return (
         pl.when(pl.col("barrier_event_id").is_not_null())
@@ -83,12 +85,7 @@ def cause_of_piece() -> pl.Expr:
         .then(pl.coalesce(behind, pl.when(is_starting).then(pl.lit("dispatch")), pl.lit("unknown")))
         .when(is_visiting, pl.col("compiled_ps") > _START)
         .then(pl.lit("compile"))
-        .when(
-            is_visiting,
-            _ROLE.is_in(WAITS),
-            pl.col("done_ps") > _START,
-            pl.col("done_device") != pl.col("device_key"),
-        )
+        .when(is_visiting, _ROLE.is_in(WAITS), is_other_device_busy)
         .then(pl.lit("other_devices"))
         .when(is_visiting, _ROLE.is_in(["call", "execute"]) | (pl.col("behind_role") == "copy"))
         .then(behind.fill_null("dispatch"))
@@ -99,7 +96,7 @@ def cause_of_piece() -> pl.Expr:
 
 
 def subject_of_piece() -> pl.Expr:
-    """As a metadata entry."""
+    """The metadata entry of the code to name, or null. It needs the piece's `cause`."""
     cause = pl.col("cause")
     named = pl.when(pl.col("named_role") != "queue").then("named_entry")
     iterator = pl.when(_ROLE == "iterator", cause == "input").then("entry")

@@ -12,7 +12,7 @@ from xprof_frames.units import time_text
 
 _DROPPED = "Trace Buffers Dropped"
 _LAUNCH = r"^\w*Executable::Execute\b"
-_LEAST_UNCOVERED = 3  # steps or launches; one or two at the edges of a capture are ordinary
+_LEAST_UNCOVERED = 3  # One or two steps or launches beyond the edge of a device's trace are ordinary.
 _MESSAGES = {
     "dropped_buffers": "a device dropped its trace buffers, and {} are lost",
     "partial_device_trace": "the device trace covers a small part of the host's work, and {} are lost",
@@ -21,7 +21,7 @@ _SPAN = ["device_key", "start_ps", "end_ps"]
 
 
 def _dropped(shard: Shard) -> pl.DataFrame:
-    """The marker may stand on any plane of a chip, and holds for that plane's device."""
+    """The spans of the events that say that a device dropped its trace buffers."""
     is_marker = (shard.space.metadata["name"] == _DROPPED).fill_null(False).to_numpy()
     if not is_marker.any():
         return ops.extents(shard).clear().select(_SPAN)
@@ -35,7 +35,7 @@ def _host_marks(shard: Shard) -> pl.DataFrame:
     annotations = step_annotations.annotations(shard).select("host_key", "start_ps", "end_ps")
     names = shard.space.metadata["name"]
     launches = event_data.thread_events(shard, *names.filter(names.str.contains(_LAUNCH)).unique())
-    # One launch shows under several names, and on a thread per device.
+    # One launch shows under several names, and on a thread per device, so only the commonest kind counts.
     kind = pl.struct("name", line=shard.space.line_of(launches["event_id"].to_numpy()))
     launches = launches.with_columns(kind=kind.rank("dense")).with_columns(count=pl.len().over("kind"))
     launches = launches.filter(
@@ -47,50 +47,48 @@ def _host_marks(shard: Shard) -> pl.DataFrame:
     )
 
 
-def _uncovered(shard: Shard) -> pl.DataFrame:
-    """Where most of a host's marks lie outside its devices' trace, the time before and after that trace.
+def _most_recorded(shard: Shard, traced: pl.DataFrame) -> pl.DataFrame:
+    """Per host, the most module `runs` and the most `steps` that any of its `traced` devices recorded."""
+    runs = module_runs.module_runs(shard).group_by("device_key").len("runs")
+    steps = step_marks.marks(shard).windows.group_by("device_key").len("steps")
+    counts = pl.concat([runs, steps], how="diagonal").join(traced, on="device_key")
+    return counts.group_by("host_key").agg(pl.col("runs", "steps").max())
 
-    The counts must differ too, since clocks that differ also put marks outside.
-    """
-    traced = devices.described(shard, ops.extents(shard), "host_key", "device", "is_helper").drop_nulls(
-        "device"
-    )
-    counts = [
-        frame.group_by("device_key").len(name)
-        for name, frame in (
-            ("runs", module_runs.module_runs(shard)),
-            ("steps", step_marks.marks(shard).windows),
-        )
-    ]
-    for each in counts:
-        traced = traced.join(each, on="device_key", how="left")
-    hosts = traced.group_by("host_key").agg(
-        pl.col("runs", "steps").max(), first=pl.col("start_ps").min(), last=pl.col("end_ps").max()
-    )
+
+def _uncovered(shard: Shard) -> pl.DataFrame:
+    """The time before and after the devices' trace, on hosts where most marks lie outside that trace."""
+    traced = devices.described(shard, ops.extents(shard), "host_key", "device", "is_helper")
+    traced = traced.drop_nulls("device")
+    extents = traced.group_by("host_key").agg(first=pl.col("start_ps").min(), last=pl.col("end_ps").max())
     is_before, is_after = pl.col("end_ps") < pl.col("first"), pl.col("start_ps") > pl.col("last")
-    outside = (is_before | is_after).sum()
-    recorded = pl.when(pl.col("is_step").first()).then(pl.col("steps").max()).otherwise(pl.col("runs").max())
-    edges = (
+    suspects = (
         _host_marks(shard)
-        .join(hosts, on="host_key")
+        .join(extents, on="host_key")
         .group_by("host_key")
         .agg(
             *SPAN,
-            pl.col("first", "last").first(),
-            before=is_before.sum() >= _LEAST_UNCOVERED,
-            after=is_after.sum() >= _LEAST_UNCOVERED,
-            is_short=(2 * outside >= pl.len()) & (2 * recorded <= pl.len()),
+            pl.col("first", "last", "is_step").first(),
+            before=is_before.sum(),
+            after=is_after.sum(),
+            marks=pl.len(),
         )
-        .filter("is_short")
-        .join(traced.filter(~pl.col("is_helper")).select("host_key", "device_key"), on="host_key")
+        .filter(2 * (pl.col("before") + pl.col("after")) >= pl.col("marks"))
     )
-    early = edges.filter("before").with_columns(end_ps="first")
-    return pl.concat([early, edges.filter("after").with_columns(start_ps="last")]).select(_SPAN)
+    if not suspects.height:  # the usual case, which then need not find the steps
+        return traced.clear().select(_SPAN)
+    # A clock that is far off also puts marks outside, but then the devices recorded about as many.
+    recorded = pl.when("is_step").then("steps").otherwise("runs")
+    short = suspects.join(_most_recorded(shard, traced), on="host_key")
+    short = short.filter(2 * recorded <= pl.col("marks"))
+    short = short.join(traced.filter(~pl.col("is_helper")).select("host_key", "device_key"), on="host_key")
+    early = short.filter(pl.col("before") >= _LEAST_UNCOVERED).with_columns(end_ps="first")
+    late = short.filter(pl.col("after") >= _LEAST_UNCOVERED).with_columns(start_ps="last")
+    return pl.concat([early, late]).select(_SPAN)
 
 
 @remembered
 def lost(shard: Shard) -> pl.DataFrame:
-    """`device_key`, `start_ps`, `end_ps`, `duration_ps`, and the `kind` of each disjoint span."""
+    """The lost spans, which are disjoint, with their `device_key`, `duration_ps` and `kind`."""
     dropped = intervals.union(_dropped(shard), "device_key")
     uncovered = intervals.subtract(_uncovered(shard), dropped, "device_key")
     kinds = {"dropped_buffers": dropped, "partial_device_trace": uncovered}
@@ -98,7 +96,7 @@ def lost(shard: Shard) -> pl.DataFrame:
 
 
 def within(shard: Shard, windows: pl.DataFrame) -> pl.Series:
-    """The lost time in each of some windows of devices."""
+    """The lost time within each window, given by `device_key`, `start_ps` and `end_ps`."""
     if not lost(shard).height:
         return pl.zeros(windows.height, pl.Int64, eager=True)
     return intervals.covered(windows.select(_SPAN), lost(shard), "device_key")["covered_ps"]
@@ -106,7 +104,7 @@ def within(shard: Shard, windows: pl.DataFrame) -> pl.Series:
 
 @figures(**dict.fromkeys(_MESSAGES, pl.Int64))
 def _most_lost(shard: Shard) -> pl.DataFrame:
-    """Of each kind, the lost time of the host's worst device."""
+    """Per host and kind of loss, the most time that one of its devices lost."""
     spans = devices.described(shard, lost(shard), "host_key")
     times = spans.group_by("host_key", "device_key", "kind").agg(pl.col("duration_ps").sum())
     return times.group_by("host_key").agg(
@@ -121,7 +119,7 @@ def longest(shard: Shard) -> pl.DataFrame:
 
 
 def problems(shard: Shard) -> pl.DataFrame:
-    """Rows of `diagnostics`."""
+    """A row of `diagnostics` for each host and kind of loss."""
     rows = [
         (row["run"], row["host"], "error", kind, host.file, 1, message.format(time_text(row[kind])))
         for host, row in zip(shard.hosts, _most_lost(shard.whole).iter_rows(named=True), strict=True)

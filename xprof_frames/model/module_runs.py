@@ -8,6 +8,7 @@ from xprof_frames.model.layout import BACKENDS
 from xprof_frames.model.shard import Shard, remembered
 
 RUN_KEY = ["device_key", "module", "program_id", "execution"]
+# The aggregates that give the span of a group of rows.
 SPAN = (pl.col("start_ps").min(), pl.col("end_ps").max())
 
 

@@ -13,13 +13,11 @@ OFFLOAD_WAIT = integer("The part of `compute_ps` that is spent waiting for a Spa
 
 @per_filter
 def _waiting(shard: Shard) -> pl.DataFrame:
+    """The stretches of compute in which a core waited for a helper."""
     waits = pl.concat(each.helper_waits(shard) for each in BACKENDS.values())
     return intervals.intersect(waits, states.state(shard, "compute"), "device_key") if waits.height else waits
 
 
 def offload_wait(shard: Shard, windows: pl.DataFrame) -> pl.Series:
     """`offload_wait_ps` within each window, given by `device_key`, `start_ps` and `end_ps`."""
-    found = intervals.covered(
-        windows.select("device_key", "start_ps", "end_ps"), _waiting(shard), "device_key"
-    )
-    return found["covered_ps"].alias("offload_wait_ps")
+    return intervals.covered(windows, _waiting(shard), "device_key")["covered_ps"].alias("offload_wait_ps")

@@ -11,9 +11,12 @@ from xprof_frames.model.shard import Shard, remembered
 
 NO_STEP = -(2**63)
 _NO_RUN_ID = 2**64 - 1  # what TensorFlow gives every run on a CPU
+# The stats that make a host event a step marker, best first. `_r` marks the root of some work.
+_MARKER_STATS = ("step_num", "step_name", "_r")
 
 
 def as_step_column(steps: Array) -> pl.Series:
+    """An array of steps as a `step` column, with null for `NO_STEP`."""
     return nullable(steps, steps != NO_STEP).alias("step")
 
 
@@ -24,7 +27,7 @@ def steps_at(times: pl.DataFrame, windows: pl.DataFrame, *by: str) -> pl.Series:
 
 
 def with_labels(shard: Shard, markers: pl.DataFrame) -> pl.DataFrame:
-    """Add the `step_num` of some events, and their `label`: that, or else any number that they show."""
+    """Add each marker's `step_num` and `label`, which falls back on a number in its name or its group id."""
     rows = markers["event_id"].to_numpy()
     names = event_data.stat(shard, "step_name", rows).fill_null(event_data.names(shard, rows))
     in_name = names.str.extract(r"(?:^|\s)(\d+)$").cast(pl.Int64, strict=False)
@@ -34,7 +37,10 @@ def with_labels(shard: Shard, markers: pl.DataFrame) -> pl.DataFrame:
 
 
 def numbered(markers: pl.DataFrame, by: str) -> pl.DataFrame:
-    """Add `step` to labelled markers, and `is_counted` where it only counts from the capture's start."""
+    """Add `step` to markers: their label if those are distinct within `by`, and else their position.
+
+    `is_counted` says that the steps only count from the capture's start, and are not the program's numbers.
+    """
     is_distinct = (pl.col("label").drop_nulls().n_unique() == pl.len()).over(by)
     return markers.sort("start_ps", "event_id").with_columns(
         step=pl.when(is_distinct).then("label").otherwise(pl.int_range(pl.len()).over(by)),
@@ -44,17 +50,20 @@ def numbered(markers: pl.DataFrame, by: str) -> pl.DataFrame:
 
 @remembered
 def annotations(shard: Shard) -> pl.DataFrame:
-    """Each host's step markers: the outermost ones, and of several names the one that covers most time."""
-    candidates = [event_data.on_threads(shard, name) for name in ("step_num", "step_name", "_r")]
-    rows, trust = np.concatenate(candidates), np.repeat(range(3), list(map(len, candidates)))
+    """Each host's step markers, with their `step`, by start.
+
+    Of the events with the host's best marker stat, these are the outermost of the name that covers most time.
+    """
+    candidates = [event_data.on_threads(shard, name) for name in _MARKER_STATS]
+    rows = np.concatenate(candidates)
     markers = (
         with_labels(shard, event_data.spans(shard, rows))
         .with_columns(
             name=event_data.stored_names(shard, rows).str.replace(r"\s*\d+$", ""),
             line=shard.space.line_of(rows),
-            trust=trust,
+            stat_rank=np.repeat(range(len(candidates)), [len(each) for each in candidates]),
         )
-        .filter(pl.col("trust") == pl.col("trust").min().over("host_key"))
+        .filter(pl.col("stat_rank") == pl.col("stat_rank").min().over("host_key"))
         .with_columns(time=(pl.col("end_ps") - pl.col("start_ps")).sum().over("host_key", "name"))
         .filter(pl.col("name").eq_missing(pl.col("name").sort_by("time", "name").last().over("host_key")))
     )
@@ -82,7 +91,10 @@ def _of_launched_runs(shard: Shard, markers: pl.DataFrame) -> pl.DataFrame:
 
 
 def _chained_hosts(markers: pl.DataFrame, ops: pl.DataFrame) -> pl.Series:
-    """The hosts on which a step has no op, while ops of the step before start after its annotation ended."""
+    """The hosts whose links lead to earlier annotations than they should.
+
+    The sign is a step with no op, while ops of the step before still start after its annotation has ended.
+    """
     latest = ops.group_by("host_key", "step").agg(latest=pl.col("start_ps").max())
     joined = markers.join(latest, on=["host_key", "step"], how="left", maintain_order="left")
     overrun = pl.col("latest").is_null() & (pl.col("latest").shift().over("host_key") > pl.col("end_ps"))
@@ -97,8 +109,26 @@ def _hosts_running_ahead(shard: Shard, ops: pl.DataFrame) -> pl.Series:
     return steps.filter(pl.col("steps") > 1)["host_key"]
 
 
+def _mark_host_ops(shard: Shard, steps: Array, markers: pl.DataFrame, launched: pl.DataFrame) -> None:
+    """Give ops on the host's own clock the step of their time, if they have no link.
+
+    Where a host runs ahead, neither time nor links tell the truth, and only ops with a run id keep a step.
+    """
+    rows = np.concatenate([each.host_events(shard) for each in BACKENDS.values()])
+    has_run_ids = np.isin(shard.host_of(rows), launched["host_key"].unique())
+    rows = rows[~has_run_ids | (steps[rows] == NO_STEP)]
+    rows = np.setdiff1d(rows, launched["event_id"], assume_unique=True)
+    if not len(rows):
+        return
+    ops = event_data.spans(shard, rows).with_columns(is_linked=steps[rows] != NO_STEP)
+    ops = ops.with_columns(step=as_step_column(steps[rows]).fill_null(steps_at(ops, markers, "host_key")))
+    ahead = _hosts_running_ahead(shard, ops.join(launched, on="host_key", how="anti"))
+    is_trusted = ~pl.col("host_key").is_in(pl.concat([_chained_hosts(markers, ops), ahead]).implode())
+    steps[rows] = ops.select(pl.when(is_trusted).then("step").fill_null(NO_STEP)).to_series()
+
+
 def annotated_steps(shard: Shard) -> Array:
-    """Per event, the step of the annotation that led to it."""
+    """A new array with, per event, the step of the annotation that led to it, or `NO_STEP`."""
     markers, steps = annotations(shard), np.full(len(shard.space.events), NO_STEP)
     if not markers.height:
         return steps
@@ -107,14 +137,5 @@ def annotated_steps(shard: Shard) -> Array:
     steps[known["event_id"].to_numpy()] = known["step"].fill_null(NO_STEP).to_numpy()
     led, causes = links.led_by(shard, known["event_id"].to_numpy())
     steps[led] = steps[causes]
-    # On the host's own clock, time can stand in for a missing link.
-    rows = np.concatenate([each.host_events(shard) for each in BACKENDS.values()])
-    rows = rows[~np.isin(shard.host_of(rows), launched["host_key"].unique()) | (steps[rows] == NO_STEP)]
-    rows = np.setdiff1d(rows, launched["event_id"], assume_unique=True)
-    if len(rows):
-        ops = event_data.spans(shard, rows).with_columns(is_linked=steps[rows] != NO_STEP)
-        ops = ops.with_columns(step=as_step_column(steps[rows]).fill_null(steps_at(ops, markers, "host_key")))
-        ahead = _hosts_running_ahead(shard, ops.join(launched, on="host_key", how="anti"))
-        is_trusted = ~pl.col("host_key").is_in(pl.concat([_chained_hosts(markers, ops), ahead]).implode())
-        steps[rows] = ops.select(pl.when(is_trusted).then("step").fill_null(NO_STEP)).to_series()
+    _mark_host_ops(shard, steps, markers, launched)
     return steps

@@ -3,16 +3,19 @@
 import polars as pl
 
 from xprof_frames import intervals
+from xprof_frames.model import devices, step_annotations
+from xprof_frames.model.shard import Shard
 
 _HOST_STEP = ["host_key", "step"]
-_CLOSE = 0.25  # of a period, for two ends to be those of one step
+_CLOSE = 0.25  # Two ends within this part of a period are those of one step.
 
 
 def offsets(ends: pl.DataFrame, group: str, unit: str) -> pl.DataFrame:
-    """What each unit must add to its `step` so that steps with one number end together in its group.
+    """The `offset` that each unit must add to its `step`, so that a group's steps of one number end together.
 
-    Units that count from their own capture's start differ if the captures do. Clocks can differ by more
-    than a step too, so a unit stays if its ends follow the others' better as it is.
+    The units are the devices of a host, or the hosts of a run. Each counts from its own capture's start, and
+    is held against the unit with the most steps. Clocks can differ by more than a step too, so a unit keeps
+    its numbers if its pattern of long and short steps fits far better that way.
     """
     key, count = [group, unit], pl.col("count")
     ends = ends.with_columns(count=pl.len().over(key)).filter(count > 1).sort("end_ps")
@@ -38,12 +41,14 @@ def offsets(ends: pl.DataFrame, group: str, unit: str) -> pl.DataFrame:
         .agg(offset=(pl.col("number") - pl.col("step")).mode().min())
     )
 
-    def spread(offset: pl.Expr, least: int) -> pl.DataFrame:
+    def spread(offset: pl.Expr, least_pairs: int) -> pl.DataFrame:
+        """How much the distance to the reference's step of the same number varies, with this offset."""
         moved = ends.join(proposed, on=key).with_columns(number=pl.col("step") + offset)
-        pairs = moved.join(reference, on=[group, "number"]).filter(pl.len().over(key) >= least)
+        pairs = moved.join(reference, on=[group, "number"]).filter(pl.len().over(key) >= least_pairs)
         return pairs.group_by(key).agg(spread=(distance - distance.median()).abs().mean())
 
-    spreads = spread(pl.col("offset"), 2).join(spread(pl.lit(0), 3), on=key, how="left", suffix="_unmoved")
+    moved, unmoved = spread(pl.col("offset"), least_pairs=2), spread(pl.lit(0), least_pairs=3)
+    spreads = moved.join(unmoved, on=key, how="left", suffix="_unmoved")
     fitting = spreads.filter((pl.col("spread") <= 2 * pl.col("spread_unmoved")).fill_null(True))
     found = ends.select(key).unique().join(proposed.join(fitting, on=key, how="semi"), on=key, how="left")
     offset = pl.col("offset").fill_null(0)
@@ -51,13 +56,13 @@ def offsets(ends: pl.DataFrame, group: str, unit: str) -> pl.DataFrame:
 
 
 def _completed(number: pl.Expr) -> pl.Expr:
-    """Steps without a number count on from their neighbours. All are null unless they come out distinct."""
+    """The numbers with their holes filled by counting on; all null on a host where two would be the same."""
     position = pl.int_range(pl.len())
     filled = (number - position).forward_fill().backward_fill() + position
     return pl.when(filled.n_unique() == pl.len()).then(filled).over("host_key")
 
 
-def by_annotations(windows: pl.DataFrame, markers: pl.DataFrame) -> pl.DataFrame:
+def _by_annotations(windows: pl.DataFrame, markers: pl.DataFrame) -> pl.DataFrame:
     """`host_key`, `step`, and the annotation's `number`, for steps that were found without annotations.
 
     The best evidence is `linked`, the annotation that launched a step's work. Steps that are only
@@ -71,13 +76,37 @@ def by_annotations(windows: pl.DataFrame, markers: pl.DataFrame) -> pl.DataFrame
     markers = markers.select("host_key", "start_ps", "end_ps", number="step")
     order = {"position": pl.int_range(pl.len()).over("host_key"), "count": pl.len().over("host_key")}
     in_order = markers.select("host_key", in_order="number", **order)
-    around = intervals.containing(steps.select("host_key", "start_ps", "end_ps"), markers, "host_key")[
-        "number"
-    ]
-    found = steps.with_columns(around=around, **order).join(
+    around = intervals.containing(steps.select("host_key", "start_ps", "end_ps"), markers, "host_key")
+    found = steps.with_columns(around=around["number"], **order).join(
         in_order, on=["host_key", *order], how="left", maintain_order="left"
     )
     is_inside = (pl.col("around").is_not_null().mean() > 0.5).over("host_key")
     guessed = pl.coalesce("in_order", pl.when(is_inside).then(_completed(pl.col("around"))))
     number = pl.coalesce(_completed(pl.col("linked")), pl.when("is_counted").then(guessed))
     return found.select(*_HOST_STEP, number=number).drop_nulls()
+
+
+def within_hosts(shard: Shard, windows: pl.DataFrame) -> pl.DataFrame:
+    """The new `number` of each device's `step`, and whether that `stays_counted`.
+
+    A host's devices get one numbering, which is that of its annotations where they can be matched.
+    `windows` has each step's span, `is_counted`, and as `linked` the annotation that launched its work.
+    """
+    windows = devices.described(shard, windows, "host_key", "leader_key", "is_helper")
+    counted = windows.filter("is_counted", ~pl.col("is_helper"))
+    counted = counted.with_columns(steps=pl.len().over("device_key"))
+    uneven = counted.filter(pl.col("steps").n_unique().over("host_key") > 1)
+    of_devices = offsets(uneven, "host_key", "leader_key").drop("host_key")
+    windows = windows.join(of_devices, on="leader_key", how="left").with_columns(
+        own="step", step=pl.col("step") + pl.col("offset").fill_null(0)
+    )
+    markers = step_annotations.annotations(shard).filter(~pl.col("is_counted"))
+    if not markers.height:
+        return windows.select("device_key", step="own", number="step", stays_counted="is_counted")
+    numbers = _by_annotations(windows.filter(~pl.col("is_helper")), markers)
+    return windows.join(numbers, on=_HOST_STEP, how="left").select(
+        "device_key",
+        step="own",
+        number=pl.coalesce("number", "step"),
+        stays_counted=pl.col("is_counted") & pl.col("number").is_null(),
+    )

@@ -11,8 +11,10 @@ from xprof_frames.model.schema import conform
 from xprof_frames.model.shard import Shard, across_run, per_filter, remembered
 
 _STEP = ["device_key", "step"]
-_SLOW, _FEW_OPS = 1.2, 0.95
+_SLOW = 1.2  # A leading step that takes this many times the median is warm-up.
+_FEW_OPS = 0.95  # A first or last step with under this part of the usual ops is cut off.
 IS_STEADY = pl.col("is_steady")
+# What a store keeps of each step.
 CACHED = pl.Schema(
     {
         **dict.fromkeys(["run", "host", "device", "source"], pl.String),
@@ -24,11 +26,12 @@ CACHED = pl.Schema(
 
 @per_filter
 def _counted(shard: Shard) -> pl.DataFrame:
-    """Each step with its `ops`, and `is_timed`: whether its device has ops with a place in time."""
+    """Each step with its number of `ops`. It `is_timed` unless all ops of its device are aggregated."""
     timed, aggregated, marks = ops.timed(shard), ops.aggregated(shard), step_marks.marks(shard)
     is_timed = pl.col("device_key").is_in(ops.extents(shard)["device_key"].implode())
 
     def count_runs(part: pl.DataFrame) -> pl.DataFrame:
+        """Ops come in long runs of one step, which are far cheaper to measure than to group."""
         keys, steps = part["device_key"].to_numpy(), marks.steps.take(part["event_id"].to_numpy())
         first = run_starts(keys, steps)
         return pl.DataFrame(
@@ -48,9 +51,10 @@ def _counted(shard: Shard) -> pl.DataFrame:
 
 @remembered
 def _measured(shard: Shard) -> pl.DataFrame:
+    """Each step with its duration, period and device time, and whether it `is_cut_off`."""
     position, count = pl.int_range(pl.len()), pl.col("ops")
     start, end = pl.col("start_ps"), pl.col("end_ps")
-    # A recompile can change the number of ops for good, so the neighbour has a say.
+    # A recompile can lower the number of ops for good, so a step must also have fewer than its neighbour.
     neighbour = (
         pl.when(position == 0).then(count.shift(-1)).when(position == pl.len() - 1).then(count.shift())
     )
@@ -79,14 +83,16 @@ def _measured(shard: Shard) -> pl.DataFrame:
 
 
 def to_cache(shard: Shard) -> pl.DataFrame:
+    """The steps with the columns of `CACHED`, computed from the events."""
     return conform(_measured(shard), CACHED)
 
 
 @remembered
-def _unopened(shard: Shard) -> pl.DataFrame:
-    """The columns of `CACHED`. A store has them by each host's own numbers."""
+def _cached_or_computed(shard: Shard) -> pl.DataFrame:
+    """The steps with the columns of `CACHED`, from the store if that has them."""
     if not (stored := cache.current(shard)):
         return to_cache(shard)
+    # A store keeps each host's own step numbers, since the run's change as hosts are added.
     offsets = shard.names.select("run", "host", offset=step_marks.host_offsets(shard))
     found = stored.cached(shard.hosts, "steps", CACHED).join(
         offsets, on=["run", "host"], maintain_order="left"
@@ -98,16 +104,16 @@ def _unopened(shard: Shard) -> pl.DataFrame:
 def _warm_up(shards: Iterable[Shard]) -> pl.DataFrame:
     """The `run` and `step` of the leading steps that were slow, by the device that took longest."""
     has_device, times = pl.col("device").is_not_null(), ["duration_ps", "period_ps"]
-    is_slow = pl.any_horizontal(pl.col(name) > _SLOW * pl.col(name).median() for name in times).fill_null(
-        False
-    )
+    too_long = (pl.col(name) > _SLOW * pl.col(name).median() for name in times)
+    is_slow = pl.any_horizontal(too_long).fill_null(False)
+    is_leading = (is_slow | pl.col("is_cut_off")).cum_min()
     return (
-        pl.concat(map(_unopened, shards))
+        pl.concat(map(_cached_or_computed, shards))
         .filter(~pl.col("is_helper"), has_device | ~has_device.any().over("run"))
         .group_by("run", "step")
         .agg(pl.col(times).filter(~pl.col("is_cut_off")).max(), pl.col("is_cut_off").any())
         .sort("run", "step")
-        .filter((is_slow & (is_slow | pl.col("is_cut_off")).cum_min()).over("run"))
+        .filter((is_slow & is_leading).over("run"))
         .select("run", "step")
     )
 
@@ -123,7 +129,10 @@ def _flagged(shard: Shard, steps: pl.DataFrame) -> pl.DataFrame:
 
 @per_filter
 def windows(shard: Shard) -> pl.DataFrame:
-    """The steps that a filter left, flagged as before it. One that never had ops goes with its marker."""
+    """The steps that still have ops under the filter, with the times and flags that they had before it.
+
+    A step that never had ops stays if the filter left the event that marks it.
+    """
     whole = _measured(shard)
     opless = shard.visible(whole.filter(ops=0))["event_id"].implode()
     left = whole.with_columns(_counted(shard).select("ops", "is_timed"))
@@ -131,13 +140,13 @@ def windows(shard: Shard) -> pl.DataFrame:
 
 
 def in_brief(shard: Shard) -> pl.DataFrame:
-    """The same with only the columns of `CACHED` and the flags, which a store gives unopened."""
-    found = windows(shard) if shard.is_filtered else _flagged(shard, _unopened(shard))
+    """`windows` with only the columns of `CACHED` and the flags, for which a store opens no host."""
+    found = windows(shard) if shard.is_filtered else _flagged(shard, _cached_or_computed(shard))
     return found.select(*CACHED, "is_warmup", "is_steady")
 
 
 def of_stepping_hosts(frame: pl.DataFrame, counts: pl.DataFrame) -> pl.DataFrame:
-    """The rows of hosts whose steps are their run's: one without devices only counts where none has any."""
+    """The rows of the hosts that have devices, or of all hosts in a run where none has any."""
     stepping = counts.filter((pl.col("devices") > 0) | (pl.col("devices").sum().over("run") == 0))
     return frame.join(stepping, on=["run", "host"], how="semi", maintain_order="left")
 

@@ -25,7 +25,10 @@ STATES = Table(
 
 
 def module_run_rows(shard: Shard) -> pl.DataFrame:
-    """A filter leaves the runs that still have ops. One that never had any goes with its event."""
+    """The rows of `MODULE_RUNS` that still have ops under the filter.
+
+    A run that never had ops stays if the filter left its event.
+    """
     runs, run = module_runs.module_runs(shard), pl.col("module_run")
     if shard.is_filtered:
         before, after = (module_runs.run_of(shard, ops.timed(each)).unique() for each in (shard.whole, shard))
@@ -36,6 +39,7 @@ def module_run_rows(shard: Shard) -> pl.DataFrame:
 
 
 def state_rows(shard: Shard) -> pl.DataFrame:
+    """The rows of `STATES`, by device and start."""
     parts = (
         states.state(shard, name).with_columns(state=pl.lit(name))
         for name in (*states.BUSY_PARTS, "idle", "lost")

@@ -56,41 +56,41 @@ def _async_ops(shard: Shard) -> Ops:
 
 @per_filter
 def shown_whole(shard: Shard) -> pl.DataFrame:
-    """The transfers of the async line."""
+    """The transfers on the async line, where one event spans each from its start to its done."""
     found = _async_ops(shard)
     ran = shard.visible(found.executions)
     facts = ops.definitions(shard, found, *_FACTS, "category").with_columns(**_TRAITS)
-    ran = ran.select("event_id", "start_ps", end_ps=pl.col("start_ps") + pl.col("duration_ps")).hstack(
-        facts[ran["op"]]
-    )
-    return ran.filter(_MOVES)
+    spans = ran.select("event_id", "start_ps", end_ps=pl.col("start_ps") + pl.col("duration_ps"))
+    return spans.hstack(facts[ran["op"]]).filter(_MOVES)
 
 
 @per_filter
 def moving_ops(shard: Shard) -> pl.DataFrame:
-    """The kernels and ops that do not compute."""
+    """The kernels and ops that do not compute, with the facts of their definitions."""
     traits = {**_TRAITS, "is_update": chains.IS_UPDATE, "on_device": ops.ON_DEVICE}
     named = (trait.alias(name) for name, trait in traits.items())
     return ops.timed_where(shard, _MOVES, *map(pl.col, _FACTS[1:]), *named)
 
 
 def _as_executions(shard: Shard, ran: pl.DataFrame) -> pl.DataFrame:
-    """One row for the kernels of an execution. The fills and copies around a computing kernel stay apart."""
+    """Merge the kernels of each execution into one row.
+
+    The fills and copies around a computing kernel stay rows of their own, or they would span its compute.
+    """
     if ran["execution_id"].n_unique() == ran.height:
         return ran
     computing = ops.timed_where(shard, ~_MOVES).select(_EXECUTION)
-    helps = pl.col("event_id").is_in(
-        ran.filter(activity="copy").join(computing, on=_EXECUTION, how="semi")["event_id"].implode()
-    )
+    around_compute = ran.filter(activity="copy").join(computing, on=_EXECUTION, how="semi")
+    stays_apart = pl.col("event_id").is_in(around_compute["event_id"].implode())
     return (
         ran.sort("start_ps", "event_id")
-        .group_by(*_EXECUTION, "activity", apart=pl.when(helps).then("event_id"))
+        .group_by(*_EXECUTION, "activity", apart=pl.when(stays_apart).then("event_id"))
         .agg(*SPAN, pl.exclude(*_EXECUTION, "activity", "start_ps", "end_ps").first())
     )
 
 
 def _with_recvs_joined(found: pl.DataFrame) -> pl.DataFrame:
-    """Across slices, a collective is a send and the recv nearest to it. It goes by the send's name."""
+    """Merge each send between slices with its nearest recv, into one collective with the send's name."""
     if not found["rendezvous"].count():
         return found
     sends, recvs = (
@@ -107,9 +107,8 @@ def _with_recvs_joined(found: pl.DataFrame) -> pl.DataFrame:
         coalesce=False,
         check_sortedness=False,
     )
-    pairs = pairs.drop_nulls("event_id_right").sort(
-        (pl.col("start_ps") - pl.col("start_ps_right")).abs(), "event_id"
-    )
+    distance = (pl.col("start_ps") - pl.col("start_ps_right")).abs()
+    pairs = pairs.drop_nulls("event_id_right").sort(distance, "event_id")
     pairs = pairs.unique("event_id_right", keep="first")
     spans = pairs.select("start_ps", "end_ps", event_id="event_id_right")
     return (
@@ -125,7 +124,7 @@ def _with_recvs_joined(found: pl.DataFrame) -> pl.DataFrame:
 
 @per_filter
 def transfers(shard: Shard) -> pl.DataFrame:
-    """By device and start, with the facts and the `event_id` of the op that starts each."""
+    """The transfers by device and start, each with the facts and the `event_id` of the op that starts it."""
     pairs = async_pairs(shard)
     ran = _as_executions(shard, moving_ops(shard).filter("on_device", ~pl.col("is_update")))
     ran = ran.join(pairs, left_on="event_id", right_on="done_event_id", how="anti")
@@ -145,7 +144,10 @@ def transfers(shard: Shard) -> pl.DataFrame:
 
 
 def described(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
-    """Add `COLLECTIVE_FACTS` to some of `transfers`, and `groups_key`, a hash of the groups' long text."""
+    """Add the backends' `COLLECTIVE_FACTS` to rows of `transfers`.
+
+    `groups_key` is a hash of `replica_groups`, whose text is too long to group by.
+    """
     keys = ["host_key", "core_type", "module", "program_id", "name", "collective"]
     found = devices.described(shard, found, "host_key", "core_type")
     distinct = found.filter(activity="collective").select(*keys, "long_name").unique(keys, keep="first")

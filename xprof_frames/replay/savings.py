@@ -5,14 +5,15 @@ import polars as pl
 from xprof_frames import intervals
 from xprof_frames.model import devices, ops
 from xprof_frames.model.shard import Shard
-from xprof_frames.replay import graph, waits
+from xprof_frames.replay import graph
+from xprof_frames.replay.side_work import side_work
 
-KEY = ["run", "host", "device", "lane", "start_ps", "end_ps", "event_id"]
+_KEY = ["run", "host", "device", "lane", "start_ps", "end_ps", "event_id"]
 _SPAN = ["device_key", "start_ps", "end_ps"]
 
 
 def _computing(shard: Shard) -> pl.DataFrame:
-    """The ops that hold no others."""
+    """The compute ops that hold no other ops."""
     found = ops.timed_where(shard, pl.col("activity") == "compute")
     return found.filter(pl.col("self_time_ps") == pl.col("duration_ps"))
 
@@ -22,14 +23,14 @@ def _covered(edges: pl.DataFrame, found: pl.DataFrame) -> pl.Series:
 
 
 def _saved(edges: pl.DataFrame, found: pl.DataFrame, part: float) -> pl.Series:
-    """An edge stays at least as long as the other ops that run in it."""
+    """The time that each edge saves: `part` of its chosen ops, but none in which other ops still run."""
     alone = _covered(edges, found) - _covered(edges, found.filter(~pl.col("is_chosen")))
     return (_covered(edges, found.filter("is_chosen")) * part).clip(upper_bound=alone)
 
 
 def savings(shard: Shard, speedup: float) -> pl.DataFrame:
-    """The `saved_share` of its length, by the `KEY` of an edge."""
-    edges, side, part = graph.edges(shard), waits.side_work(shard), 1 - 1 / speedup
+    """The edges that change, each with the `saved_share` of its length. The other columns identify it."""
+    edges, side, part = graph.edges(shard), side_work(shard), 1 - 1 / speedup
     # The time in which a core waits for an offload looks like compute, and is the offload's.
     waiting = pl.concat([side["event_id"], side["done_event_id"]]).drop_nulls().implode()
     every = _computing(shard.whole).select(*_SPAN, "event_id").filter(~pl.col("event_id").is_in(waiting))
@@ -41,7 +42,9 @@ def savings(shard: Shard, speedup: float) -> pl.DataFrame:
     on_helpers = every.join(helpers, on="device_key", maintain_order="left").with_columns(
         device_key="leader_key"
     )
-    whole = pl.col("event_id").is_in(shard.visible(side, "event_id", "done_event_id")["event_id"].implode())
+    # Side work speeds up as a whole if its start or done op is chosen, and an offload else by its chosen ops.
+    chosen = shard.visible(side, "event_id", "done_event_id")
+    whole = pl.col("event_id").is_in(chosen["event_id"].implode())
     offloaded = pl.when(cause="offload").then(_saved(beside, on_helpers, part))
     parts = [
         on_cores.with_columns(saved_ps=_saved(on_cores, every, part)),
@@ -52,9 +55,8 @@ def savings(shard: Shard, speedup: float) -> pl.DataFrame:
         .fill_nan(0)
         .clip(upper_bound=1)
     )
-    return devices.labelled(shard, found.filter(pl.col("saved_share") != 0, pl.col("length_ps") > 0)).select(
-        *KEY, "saved_share"
-    )
+    changed = found.filter(pl.col("saved_share") != 0, pl.col("length_ps") > 0)
+    return devices.labelled(shard, changed).select(*_KEY, "saved_share")
 
 
 def count(shard: Shard) -> pl.DataFrame:
