@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from xprof_frames import names
-from xprof_frames.answers.runner import Combined, PerShard, Plan, run, stacked
+from xprof_frames.answers.runner import Combined, PerShard, Plan, distinct, run, stacked
 from xprof_frames.hlo import programs
 from xprof_frames.hlo.buffers import Buffer, Detail, Usage
 from xprof_frames.model import lazy, terms, totals
@@ -60,7 +60,8 @@ _CARRIERS = {
     name: BUFFERS.schema.get(name, pl.Int64)
     for name in ("run", "host", "program_id", "module", "variant", "usage")
 }
-Rows = Callable[..., pl.DataFrame]  # from a list of usages, with a column `usage` that counts them
+# Makes rows from a list of usages. Their column `usage` is a position in that list.
+RowsOfUsages = Callable[..., pl.DataFrame]
 
 
 def frame_of(lists: Sequence[Sequence[tuple[Any, ...]]], schema: pl.Schema) -> pl.DataFrame:
@@ -68,19 +69,17 @@ def frame_of(lists: Sequence[Sequence[tuple[Any, ...]]], schema: pl.Schema) -> p
     rows = [row for each in lists for row in each]
     columns = zip(*rows, strict=True) if rows else [()] * len(schema)
     owners = pl.Series("usage", [number for number, each in enumerate(lists) for _ in each], pl.Int64)
-    return pl.DataFrame(
-        [
-            owners,
-            *(pl.Series(name, values, schema[name]) for name, values in zip(schema, columns, strict=True)),
-        ]
-    )
+    fields = (pl.Series(name, values, schema[name]) for name, values in zip(schema, columns, strict=True))
+    return pl.DataFrame([owners, *fields])
 
 
 def recorded(usages: Sequence[Usage]) -> pl.DataFrame:
+    """The buffers of these usages, without the `DERIVED` columns."""
     return frame_of([each.buffers for each in usages], _RECORDED)
 
 
-def _of_shard(shard: Shard, detail: Detail, rows: Rows, *arguments: Any) -> pl.DataFrame:
+def _of_shard(shard: Shard, detail: Detail, rows: RowsOfUsages, *arguments: Any) -> pl.DataFrame:
+    """The rows of each program, under the first host of each run that carries it in this shard."""
     numbers: dict[Usage, int] = {}
     carriers: dict[tuple[Any, ...], tuple[Any, ...]] = {}
     for (key, program_id), program in sorted(programs.programs(shard).items()):
@@ -98,15 +97,12 @@ def _of_shard(shard: Shard, detail: Detail, rows: Rows, *arguments: Any) -> pl.D
 
 
 def _of_first_hosts(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """A `fold` that keeps each program only under the first host that carries it."""
     return stacked(parts).filter(pl.col("host") == pl.col("host").first().over(_IDENTITY))
 
 
 def _ran(shard: Shard) -> pl.DataFrame:
     return totals.totals(shard, "device", ["program_id"]).select("run", "program_id").unique()
-
-
-def _distinct(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    return stacked(parts).unique()
 
 
 def _with_ran(rows: pl.DataFrame, ran: pl.DataFrame) -> pl.DataFrame:
@@ -116,10 +112,10 @@ def _with_ran(rows: pl.DataFrame, ran: pl.DataFrame) -> pl.DataFrame:
     return marked.with_columns(pl.col("ran").fill_null(False))
 
 
-def per_program(rows: Rows, *arguments: Any, detail: Detail = "peak") -> Plan:
+def per_program(rows: RowsOfUsages, *arguments: Any, detail: Detail = "peak") -> Plan:
     """`rows(usages, *arguments)` for each program of each run, with `ran` and the columns that name it."""
     found = PerShard(_of_shard, (detail, rows, *arguments), _of_first_hosts)
-    return Combined(_with_ran, found, PerShard(_ran, fold=_distinct))
+    return Combined(_with_ran, found, PerShard(_ran, fold=distinct))
 
 
 def _described(usages: Sequence[Usage]) -> pl.DataFrame:

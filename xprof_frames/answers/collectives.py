@@ -6,10 +6,10 @@ import polars as pl
 
 from xprof_frames.answers import meetings
 from xprof_frames.answers.answer import Answer, Flag
+from xprof_frames.answers.group_by import if_alike, key_columns
 from xprof_frames.answers.runner import Combined, Plan
 from xprof_frames.answers.transfers import GROUP_SHAPE, MESH_AXIS, TRANSFERS
 from xprof_frames.arrays import exact_sum
-from xprof_frames.errors import expect, require
 from xprof_frames.model.rates import PS_PER_S
 from xprof_frames.model.schema import Table, conform, integer, real, shared, text
 from xprof_frames.model.totals import sum_or_null
@@ -50,60 +50,60 @@ _DESCRIBING = [
     "group_shape",
     "mesh_axis",
 ]
-_ADDED = ["host", "device", "step", "group"]
+_ADDED = ["host", "device", "step", "group"]  # the table has these only if `by` names them
 
 
 def _rate(moved: pl.Expr, time: pl.Expr) -> pl.Expr:
-    """Over the executions of which both are known."""
+    """Bytes per second, over the executions whose bytes and time are both known."""
     total = pl.when(moved.is_not_null()).then(time).cast(pl.Float64).sum()
     return pl.when(total > 0).then(pl.when(time.is_not_null()).then(moved).sum() * PS_PER_S / total)
 
 
-def _if_shared(name: str, *, is_one_op: bool) -> pl.Expr:
-    """What one host knows of an op holds for all."""
-    values = pl.col(name).drop_nulls() if is_one_op else pl.col(name)
-    return pl.when(values.n_unique() == 1).then(values.first()).alias(name)
+def _describing(keys: Sequence[str]) -> list[pl.Expr]:
+    """The columns that describe a group. Within one op, what any host knows holds for all."""
+    columns = [pl.col(name) for name in _DESCRIBING if name not in keys]
+    return [if_alike(each.drop_nulls() if "name" in keys else each) for each in columns]
+
+
+def _bus_factor() -> pl.Expr:
+    """What each link carries per byte of payload, as nccl-tests counts it."""
+    kind, size = pl.col("kind"), pl.col("group_size")
+    return (
+        pl.when(kind == "all-reduce")
+        .then(2 * (size - 1) / size)
+        .when(kind.str.contains("gather|scatter|all-to-all"))
+        .then((size - 1) / size)
+        .otherwise(1)
+    )
 
 
 def _collectives(met: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
-    kind, size, payload = pl.col("kind"), pl.col("group_size"), pl.col("payload_bytes").cast(pl.Float64)
-    passes = (
-        pl.when(kind == "all-reduce").then(2).when(kind.str.contains("gather|scatter|all-to-all")).then(1)
-    )
-    time, moved, on_bus, moving = map(pl.col, ("duration_ps", "moved", "on_bus", "moving_ps"))
+    payload, time = pl.col("payload_bytes").cast(pl.Float64), pl.col("duration_ps")
+    on_bus, without_wait = pl.col("bus_bytes"), time - pl.col("wait_ps")
     sums = (
-        met.with_columns(
-            moved=payload,
-            on_bus=pl.when(passes.is_null()).then(payload).otherwise(payload * passes * (size - 1) / size),
-            moving_ps=time - pl.col("wait_ps"),
-        )
+        met.with_columns(bus_bytes=payload * _bus_factor())
         .group_by("run", *keys)
         .agg(
-            *(_if_shared(name, is_one_op="name" in keys) for name in _DESCRIBING if name not in keys),
+            *_describing(keys),
             sum_or_null("wait_ps", exact_sum("wait_ps")),
             pl.col("wait_note").min(),
             occurrences=pl.len(),
             time_ps=exact_sum(time),
             exposed_time_ps=exact_sum("exposed_ps"),
-            algorithm_bytes_per_s=_rate(moved, time),
+            algorithm_bytes_per_s=_rate(payload, time),
             bus_bytes_per_s=_rate(on_bus, time),
-            algorithm_without_wait_bytes_per_s=_rate(moved, moving),
-            bus_without_wait_bytes_per_s=_rate(on_bus, moving),
+            algorithm_without_wait_bytes_per_s=_rate(payload, without_wait),
+            bus_without_wait_bytes_per_s=_rate(on_bus, without_wait),
         )
         .with_columns(mean_time_ps=pl.col("time_ps") // pl.col("occurrences"))
         .sort("run", -pl.col("exposed_time_ps"), *keys)
     )
-    first = {name: TRANSFERS.schema[name] for name in ("run", *keys) if name == "run" or name in _ADDED}
+    first = {name: TRANSFERS.schema[name] for name in ("run", *keys) if name not in _DESCRIBING}
     return conform(sums, pl.Schema({**first, **COLLECTIVES.schema}))
 
 
 def plan(by: str | Sequence[str] = "op") -> Plan:
-    expect("by", by, str | Sequence, "a name or a list of names")
-    keys = []
-    for name in [by] if isinstance(by, str) else by:
-        require("by", name, ["op", *_DESCRIBING, *_ADDED])
-        keys += ["program_id", "name"] if name == "op" else [name]
-    return Combined(_collectives, meetings.plan(), list(dict.fromkeys(keys)))
+    return Combined(_collectives, meetings.plan(), key_columns(by, ["op", *_DESCRIBING, *_ADDED]))
 
 
 ANSWER = Answer(

@@ -6,10 +6,10 @@ import polars as pl
 
 from xprof_frames.answers import copy_sizes
 from xprof_frames.answers.answer import Answer, Flag
+from xprof_frames.answers.group_by import if_alike, key_columns
 from xprof_frames.answers.runner import Combined, PerShard, Plan, summed
 from xprof_frames.answers.transfers import DIRECTION, TRANSFERS
 from xprof_frames.arrays import exact_sum
-from xprof_frames.errors import expect, require
 from xprof_frames.model import devices
 from xprof_frames.model.rates import PS_PER_S
 from xprof_frames.model.schema import Table, conform, integer, real, shared
@@ -34,7 +34,7 @@ COPIES = Table(
     "way together each count their time."
 )
 _DESCRIBING = ["name", "direction", "payload_bytes", "module", "program_id"]
-_ADDED = ["host", "device", "step"]
+_ADDED = ["host", "device", "step"]  # the table has these only if `by` names them
 _SUMS = [
     *map(exact_sum, ("occurrences", "time_ps", "exposed_time_ps", "rated_ps", "rated_bytes")),
     sum_or_null("total_bytes", exact_sum("total_bytes")),
@@ -59,11 +59,11 @@ def _sums(shard: Shard, keys: tuple[str, ...]) -> pl.DataFrame:
 
 
 def _copies(sums: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
-    alike = (pl.col(name) for name in _DESCRIBING if name not in keys)
+    describing = (if_alike(pl.col(name)) for name in _DESCRIBING if name not in keys)
     time = pl.col("rated_ps")
     found = (
         sums.group_by("run", *keys)
-        .agg(*(pl.when(each.n_unique() == 1).then(each.first()) for each in alike), *_SUMS)
+        .agg(*describing, *_SUMS)
         .with_columns(bytes_per_s=pl.when(time > 0).then(pl.col("rated_bytes") * PS_PER_S / time))
         .sort("run", -pl.col("exposed_time_ps"), *keys)
     )
@@ -72,14 +72,11 @@ def _copies(sums: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
 
 
 def plan(by: str | Sequence[str] = "op") -> Plan:
-    expect("by", by, str | Sequence, "a name or a list of names")
-    keys = []
-    for name in [by] if isinstance(by, str) else by:
-        require("by", name, ["op", *_DESCRIBING, *_ADDED])
-        keys += ["program_id", "name"] if name == "op" else [name]
+    keys = key_columns(by, ["op", *_DESCRIBING, *_ADDED])
+    # Shards keep unlike copies apart, so that the end can tell what all of a group have in common.
     finest = tuple(dict.fromkeys(["run", *keys, *_DESCRIBING]))
     sums = PerShard(_sums, (finest,), summed(*finest, sums=_SUMS))
-    return Combined(_copies, sums, list(dict.fromkeys(keys)))
+    return Combined(_copies, sums, keys)
 
 
 ANSWER = Answer(

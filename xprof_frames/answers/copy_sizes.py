@@ -1,7 +1,8 @@
-"""The direction, size and rate of transfers. Only the queries that ask for those come here."""
+"""The direction, size and rate of transfers. They are slow to find, so they are added on demand."""
 
 import polars as pl
 
+from xprof_frames.answers.group_by import if_alike
 from xprof_frames.hlo import copies
 from xprof_frames.model import arrivals, event_data, transfers
 from xprof_frames.model.rates import PS_PER_S
@@ -19,12 +20,15 @@ _KERNELS = {
 
 
 def _of_kernels(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
-    """By `event_id`, what the kernels of a transfer record. It has a value only if all of them do."""
+    """The direction and size that the kernels of each GPU copy record, by the copy's `event_id`.
+
+    Each is null unless all of the copy's kernels record it.
+    """
     ran = transfers.moving_ops(shard).filter(_IS_COPY)
     ran = ran.filter(pl.col("device_key").is_in(found.filter(core_type="GPU")["device_key"].implode()))
     ran = event_data.with_stats(shard, ran, memcpy_details=pl.String, memset_details=pl.String)
     kernel = pl.lit(event_data.stored_names(shard, ran["event_id"].to_numpy()))
-    direction, size = pl.col("direction"), pl.col("size")
+    size = pl.col("size")
     return (
         ran.with_columns(
             direction=pl.coalesce(
@@ -37,9 +41,10 @@ def _of_kernels(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
             first=pl.when(pl.col("event_id").is_in(found["event_id"].implode())).then("event_id"),
         )
         .sort("start_ps", "event_id")
+        # A kernel belongs to the latest copy that began in its execution.
         .group_by(pl.col("first").forward_fill().over("device_key", "execution_id"))
         .agg(
-            kernel_direction=pl.when(direction.n_unique() == 1).then(direction.first()),
+            kernel_direction=if_alike(pl.col("direction")),
             kernel_bytes=pl.when(size.null_count() == 0).then(size.sum()),
         )
         .rename({"first": "event_id"})
@@ -53,7 +58,7 @@ def sized(shard: Shard) -> pl.DataFrame:
     moved = found.filter(_IS_COPY)
     texts = moved["long_name"].drop_nulls().unique()
     schema = pl.Schema({"long_name": pl.String, "direction": pl.String, "text_bytes": pl.Int64})
-    told = pl.DataFrame([(text, *copies.from_text(text)) for text in texts], schema, orient="row")
+    from_text = pl.DataFrame([(text, *copies.from_text(text)) for text in texts], schema, orient="row")
     # A GPU's other memory spaces are parts of its main memory.
     direction = pl.when(core_type="GPU", direction="on_chip").then(pl.lit("on_device")).otherwise("direction")
     # One end of an async op lasts far less than its transfer. A GPU's kernel is the transfer itself.
@@ -62,7 +67,7 @@ def sized(shard: Shard) -> pl.DataFrame:
     is_whole = (pl.col("core_type") == "GPU") | ~pl.col("event_id").is_in(ends["event_id"].implode())
     time = pl.col("duration_ps")
     return (
-        found.join(told, on="long_name", how="left", maintain_order="left")
+        found.join(from_text, on="long_name", how="left", maintain_order="left")
         .join(_of_kernels(shard, moved), on="event_id", how="left", maintain_order="left")
         .with_columns(
             direction=pl.when(_IS_COPY).then(pl.coalesce("kernel_direction", direction)),

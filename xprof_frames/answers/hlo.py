@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import polars as pl
 
-from xprof_frames.answers.runner import PerShard, run, stacked
+from xprof_frames.answers.runner import PerShard, distinct, run
 from xprof_frames.hlo import edges, instructions, programs
 from xprof_frames.model import lazy, totals
 from xprof_frames.model.shard import Shard, Shards
@@ -17,10 +17,9 @@ def _executed(shard: Shard) -> pl.DataFrame:
 
 
 def _instructions(shards: Shards, is_limited: bool) -> Iterator[lazy.Part]:
-    executed = run(shards, PerShard(_executed, fold=lambda parts: stacked(parts).unique())).drop_nulls()
-    ran = {
-        (name, number): ops for name, number, ops in executed.group_by("run", "program_id").agg("name").rows()
-    }
+    executed = run(shards, PerShard(_executed, fold=distinct)).drop_nulls()
+    per_program = executed.group_by("run", "program_id").agg("name")
+    ran = {(run_name, program_id): names for run_name, program_id, names in per_program.rows()}
     return (lazy.part_of(instructions.frame_of(batch)) for batch in _batches(shards, ran))
 
 
@@ -29,20 +28,22 @@ def _edges(shards: Shards, is_limited: bool) -> Iterator[lazy.Part]:
 
 
 def _batches(shards: Shards, ran: Mapping[tuple[str, int], list[str]]) -> Iterator[list[instructions.Listed]]:
-    """Each distinct program of each run."""
+    """Each distinct program of each run, in batches. `ran` has the names of the ops that each executed."""
     seen, waiting, count = set(), [], 0
     for shard in shards:
-        for (key, number), program in sorted(programs.programs(shard).items()):
-            host = shard.hosts[key]
-            if (host.run, number, program.digest) in seen or not (
-                model := programs.model(shard, key, number)
-            ):
+        for (host_key, program_id), program in sorted(programs.programs(shard).items()):
+            host = shard.hosts[host_key]
+            identity = host.run, program_id, program.digest
+            if identity in seen:
                 continue
-            seen.add((host.run, number, program.digest))
-            waiting.append(
-                instructions.Listed(host.run, host.name, number, model, ran.get((host.run, number), []))
-            )
-            if (count := count + len(model.module.by_name)) >= _PART_INSTRUCTIONS:
+            model = programs.model(shard, host_key, program_id)
+            if not model:
+                continue
+            seen.add(identity)
+            executed = ran.get((host.run, program_id), [])
+            waiting.append(instructions.Listed(host.run, host.name, program_id, model, executed))
+            count += len(model.module.by_name)
+            if count >= _PART_INSTRUCTIONS:
                 yield waiting
                 waiting, count = [], 0
     if waiting:

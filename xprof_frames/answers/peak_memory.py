@@ -8,9 +8,8 @@ from xprof_frames import names
 from xprof_frames.answers import buffers
 from xprof_frames.answers.answer import DEPTH, Answer, Flag
 from xprof_frames.answers.buffers import BUFFERS, PROGRAM
-from xprof_frames.answers.op_metrics import check_depth, group_names
+from xprof_frames.answers.group_by import PATHS, check_depth, key_columns
 from xprof_frames.answers.runner import Combined, Plan
-from xprof_frames.errors import require
 from xprof_frames.hlo.buffers import Peak, Usage
 from xprof_frames.model.schema import Table, conform, integer
 
@@ -34,7 +33,6 @@ PEAK_MEMORY = Table(
     "With `by`, a row is a group of the buffers at the peak. It has the group's columns, its `peak_bytes` "
     "and `padding_bytes`, its `share` of the peak, and how many `buffers` it holds."
 )
-_ALIASES = {"source": ["source_file", "source_line"], "source_line": ["source_file", "source_line"]}
 _NAMING = ["run", *PROGRAM]
 _PEAKS = pl.Schema(dict.fromkeys(Peak._fields, pl.Int64))
 _SUMS = pl.Schema(
@@ -44,11 +42,8 @@ _SUMS = pl.Schema(
 
 def group_keys(by: str | Sequence[str]) -> tuple[str, ...]:
     """What `by` groups by within a program and memory space."""
-    keys = []
-    for name in group_names(by):
-        require("column", name, dict.fromkeys([*_ALIASES, *BUFFERS.columns]))
-        keys += _ALIASES.get(name, [f"by_{name}" if name in _SUMS else name])  # apart from its own sum
-    return tuple(key for key in dict.fromkeys(keys) if key not in (*_NAMING, "ran"))
+    keys = key_columns(by, ["source", *BUFFERS.columns], _SUMS)
+    return tuple(key for key in keys if key not in (*_NAMING, "ran"))
 
 
 def _peaks(usages: Sequence[Usage]) -> pl.DataFrame:
@@ -58,7 +53,7 @@ def _peaks(usages: Sequence[Usage]) -> pl.DataFrame:
 def _groups(usages: Sequence[Usage], keys: tuple[str, ...], depth: int | None) -> pl.DataFrame:
     values = {key: buffers.DERIVED.get(key, pl.col(key.removeprefix("by_"))) for key in keys}
     if depth is not None:
-        values |= {key: names.scope_to_depth(values[key], depth) for key in ("scope", "layer") if key in keys}
+        values |= {key: names.scope_to_depth(values[key], depth) for key in PATHS if key in keys}
     size = pl.col("peak_bytes")
     return (
         buffers.recorded(usages)

@@ -14,7 +14,7 @@ from xprof_frames.model.host import Memory
 from xprof_frames.model.shard import Shard, Shards
 from xprof_frames.progress import Progress
 
-_IN_FLIGHT = 256
+_IN_FLIGHT = 256  # tasks that an executor is given at once
 _UNFOLDED = 4  # results of one query that may wait to be folded
 
 
@@ -23,7 +23,13 @@ class Plan:
 
 
 def stacked(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """The default `fold`, which keeps all rows."""
     return pl.concat(parts, how="vertical_relaxed")
+
+
+def distinct(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """A `fold` that keeps each row once."""
+    return stacked(parts).unique(maintain_order=True)
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class Combined(Plan):
 
 @dataclass(frozen=True)
 class After(Plan):
-    """A plan that needs the result of another, and so a pass of its own. A store often has that cached."""
+    """The plan `then(result of first)`. It takes a further pass, unless a store has `first` cached."""
 
     first: Plan
     then: Callable[[Any], Plan]
@@ -95,13 +101,12 @@ def run(shards: Shards, plan: Plan) -> Any:
                 if len(parts[key]) > _UNFOLDED:
                     parts[key] = [fold(parts[key])]
             progress.advance()
-    return _result(
-        plan, {key: queries[key](found) if found[1:] else found[0] for key, found in parts.items()}
-    )
+    folded = {key: queries[key](found) if len(found) > 1 else found[0] for key, found in parts.items()}
+    return _result(plan, folded)
 
 
 def _on_executor(shards: Shards, work: Callable[[Shard], list[Any]]) -> Iterator[list[Any]]:
-    """In order of the shards. Each task gets a shard of its own, which is freed with the task."""
+    """The results of `work` on each shard, in order of the shards."""
     from xprof_frames.workers.processes import WorkerDiedError
     from xprof_frames.workers.tasks import outcomes
 
@@ -121,6 +126,7 @@ def _on_executor(shards: Shards, work: Callable[[Shard], list[Any]]) -> Iterator
 
 
 def _on_copy(work: Callable[[Shard], list[Any]], shard: Shard) -> list[Any]:
+    """Work on a copy of the shard, so that what the task derives is freed with the task."""
     return work(replace(shard, memory=Memory(shard.memory), filtered_memory=Memory()))
 
 
@@ -129,10 +135,11 @@ def _ask(queries: Sequence[tuple[Callable[..., Any], tuple[Any, ...]]], shard: S
 
 
 def _settled(shards: Shards, plan: Any, firsts: dict[Any, Any]) -> Any:
-    """The plan without its `After`s. `firsts` keeps what they needed, since several may need the same."""
+    """The plan with each `After` replaced by its next plan. `firsts` keeps the results that this took."""
     if isinstance(plan, After):
         if (key := _key(plan.first)) not in firsts:
-            firsts[key] = plan.first, run(shards, plan.first)  # a key may hold the id of a plan's input
+            # The plan is kept alive too, since its key may hold the id of one of its inputs.
+            firsts[key] = plan.first, run(shards, plan.first)
         return _settled(shards, plan.then(firsts[key][1]), firsts)
     if isinstance(plan, Combined):
         return Combined(plan.combine, *(_settled(shards, each, firsts) for each in plan.inputs))
@@ -142,12 +149,13 @@ def _settled(shards: Shards, plan: Any, firsts: dict[Any, Any]) -> Any:
 def _queries(plan: Any) -> Iterator[PerShard]:
     if isinstance(plan, PerShard):
         yield plan
-    for each in plan.inputs if isinstance(plan, Combined) else ():
-        yield from _queries(each)
+    elif isinstance(plan, Combined):
+        for each in plan.inputs:
+            yield from _queries(each)
 
 
 def _result(plan: Any, results: dict[Any, Any]) -> Any:
-    """`results` starts with those of the queries, and gains those of the combinations."""
+    """The plan's result. `results` starts with those of the queries, and gains those of the combinations."""
     if not isinstance(plan, Plan):
         return plan
     key = _key(plan)
@@ -158,7 +166,7 @@ def _result(plan: Any, results: dict[Any, Any]) -> Any:
 
 
 def _key(plan: Any) -> tuple[Any, ...]:
-    """Equal for plans that give the same. An input such as a frame is equal only to itself."""
+    """A key that is equal for plans with the same result. An input such as a frame equals only itself."""
     if isinstance(plan, PerShard):
         return plan.query, plan.arguments
     if isinstance(plan, Combined):

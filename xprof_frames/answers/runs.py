@@ -3,8 +3,9 @@
 import polars as pl
 
 from xprof_frames.answers.answer import Answer
-from xprof_frames.answers.runner import Combined, PerShard
+from xprof_frames.answers.runner import Combined, PerShard, Plan, distinct
 from xprof_frames.model import devices, hardware
+from xprof_frames.model.host import Host
 from xprof_frames.model.schema import Column, Table, integer, text
 from xprof_frames.model.shard import Shard
 
@@ -21,12 +22,26 @@ RUNS = Table(
 ).and_more("`tag_<name>` for each tag of a store. Every other table and answer gets these too.")
 
 
+def _names(shard: Shard) -> pl.DataFrame:
+    return shard.names.select("run").unique(maintain_order=True)
+
+
+def names() -> Plan:
+    """A row with the `run` of each run, for answers that also list the runs in which they find nothing."""
+    return PerShard(_names, fold=distinct)
+
+
+def _axis_start_ns(host: Host) -> int | None:
+    if host.start_time_ns is None:
+        return None
+    return host.start_time_ns - host.shift_ps // 1000
+
+
 def _hosts(shard: Shard) -> pl.DataFrame:
-    starts = [host.start_time_ns and host.start_time_ns - host.shift_ps // 1000 for host in shard.hosts]
     return devices.counts(shard).with_columns(
         hardware.hardware(shard.whole)["hardware"],
         file=pl.Series([host.file for host in shard.hosts], dtype=pl.String),
-        start_time=pl.Series(starts, dtype=pl.Int64),
+        start_time=pl.Series([_axis_start_ns(host) for host in shard.hosts], dtype=pl.Int64),
     )
 
 

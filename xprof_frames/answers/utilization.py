@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import polars as pl
 
 from xprof_frames import names
-from xprof_frames.answers import given_costs, op_metrics
+from xprof_frames.answers import given_costs, op_metrics, runs
 from xprof_frames.answers.answer import DEPTH, Answer, Flag
 from xprof_frames.answers.given_costs import Costs, Given
+from xprof_frames.answers.group_by import PATHS
 from xprof_frames.answers.roofline import PEAK, check_peaks
 from xprof_frames.answers.runner import Combined, PerShard, Plan, summed
 from xprof_frames.arrays import saturate
@@ -37,7 +38,7 @@ UTILIZATION = Table(
     note=text("Why `mfu` is null, or what to know before you rely on it."),
 ).and_more("With `by`, its columns follow `run`. The `mfu` of groups of ops adds up to the run's.")
 
-# What time can stand for a run, best first. A run uses the best that it has.
+# The `basis` of a run's time, best first: steps from start to start, their durations, or the span of its ops.
 _PERIODS, _DURATIONS, _SPAN = range(3)
 _PLACES = ("host", "device", "step")  # the keys that divide the time, and not only the ops
 _STEP = ["device_key", "step"]
@@ -50,30 +51,23 @@ def _step_times(shard: Shard, each_step: bool) -> pl.DataFrame:
     period, duration = pl.col("period_ps"), pl.col("duration_ps")
     usual_gap = (period - duration).filter("is_steady").median().over("device_key").cast(pl.Int64)
     found = step_windows.windows(shard).lazy().filter(~pl.col("is_helper"), pl.col("device").is_not_null())
-    if not each_step:
-        return (
-            found.filter("is_steady")
-            .select(
-                *_STEP,
-                basis=pl.when(period.is_null()).then(_DURATIONS).otherwise(_PERIODS),
-                time_ps=pl.coalesce(period, duration),
-                remark=pl.when(period.is_null()).then(
-                    pl.lit("no steady step has a next one: over its duration")
-                ),
-            )
-            .collect(engine="in-memory")
+    if each_step:
+        basis = pl.lit(_PERIODS)
+        time = pl.when(~pl.col("is_cut_off")).then(pl.coalesce(period, duration + usual_gap, duration))
+        remark = (
+            pl.when("is_cut_off")
+            .then(pl.lit("the step is cut off"))
+            .when(period.is_null())
+            .then(pl.lit("the next start is unknown: over its duration and the usual gap"))
+            .when("is_warmup")
+            .then(pl.lit("a warm-up step"))
         )
-    return found.select(
-        *_STEP,
-        basis=pl.lit(_PERIODS),
-        time_ps=pl.when(~pl.col("is_cut_off")).then(pl.coalesce(period, duration + usual_gap, duration)),
-        remark=pl.when("is_cut_off")
-        .then(pl.lit("the step is cut off"))
-        .when(period.is_null())
-        .then(pl.lit("the next start is unknown: over its duration and the usual gap"))
-        .when("is_warmup")
-        .then(pl.lit("a warm-up step")),
-    ).collect(engine="in-memory")
+    else:
+        found = found.filter("is_steady")
+        basis = pl.when(period.is_null()).then(_DURATIONS).otherwise(_PERIODS)
+        time = pl.coalesce(period, duration)
+        remark = pl.when(period.is_null()).then(pl.lit("no steady step has a next one: over its duration"))
+    return found.select(*_STEP, basis=basis, time_ps=time, remark=remark).collect(engine="in-memory")
 
 
 def _times(shard: Shard, each_step: bool) -> pl.DataFrame:
@@ -92,7 +86,7 @@ def _times(shard: Shard, each_step: bool) -> pl.DataFrame:
 
 
 def _per_definition(shard: Shard, split: Sequence[str], each_step: bool) -> pl.DataFrame:
-    """Sums per definition, basis and these columns of single executions."""
+    """The occurrences and times per definition, `basis` and these columns of single executions."""
     found = ops.ops_of(shard, "device")
     ran = found.executions
     bases = _step_times(shard, each_step).group_by(_STEP).agg(pl.col("basis").min())
@@ -111,6 +105,7 @@ def _per_definition(shard: Shard, split: Sequence[str], each_step: bool) -> pl.D
 
 
 def _work(shard: Shard, keys: tuple[str, ...], depth: int | None, costs: tuple[Given, ...]) -> pl.DataFrame:
+    """The FLOPs, bytes of HBM and op time of each run, `basis` and group."""
     of_ops = [key for key in keys if key in ("host", *DEFINITIONS, *ops.DERIVED)]
     sums = _per_definition(shard, [key for key in keys if key not in of_ops], "step" in keys)
     needed = ["run", "core_type", "name", "category", "phase", *COSTS, *rates.COLUMNS, *memories.COLUMNS]
@@ -119,29 +114,24 @@ def _work(shard: Shard, keys: tuple[str, ...], depth: int | None, costs: tuple[G
     rows = rows.filter(~is_helper()).with_columns(pl.col(COSTS).cast(pl.Float64) * pl.col("occurrences"))
     rows = memories.with_bytes(given_costs.applied(rows, costs))
     if depth is not None:
-        paths = (key for key in keys if key in ("scope", "layer"))
+        paths = (key for key in keys if key in PATHS)
         rows = rows.with_columns(names.scope_to_depth(pl.col(key), depth).alias(key) for key in paths)
     is_known, is_own = pl.coalesce("flops", "model_flops").is_not_null(), ~rates.HOLDS_OPS
     is_start = pl.any_horizontal(pl.col("name", "category").str.contains("-start", literal=True))
+    moves_bytes = ~pl.col("is_async_end") | is_start  # a done repeats the bytes of its start
     return (
         rows.lazy()
         .group_by("run", "basis", *keys)
         .agg(
             pl.col("flops").filter(is_own).sum(),
             pl.col("model_flops").filter(is_own, pl.col("phase").ne_missing("recompute")).sum(),
-            pl.col("hbm")
-            .filter(is_own, ~pl.col("is_async_end") | is_start)
-            .sum(),  # a done repeats its start
+            pl.col("hbm").filter(is_own, moves_bytes).sum(),
             pl.col("self_time_ps").cast(pl.Int128).sum(),
             covered_ps=pl.col("self_time_ps").cast(pl.Int128).filter(is_known | ~is_own).sum(),
             costed_ops=(is_known & is_own).sum().cast(pl.Int64),
         )
         .collect(engine="in-memory")
     )
-
-
-def _runs(shard: Shard) -> pl.DataFrame:
-    return shard.names.select("run").unique()
 
 
 def _capacities(times: pl.LazyFrame, places: Sequence[str], peaks: Sequence[float | None]) -> pl.LazyFrame:
@@ -198,7 +188,7 @@ def _note() -> pl.Expr:
 def _finished(
     work: pl.DataFrame,
     times: pl.DataFrame,
-    runs: pl.DataFrame,
+    all_runs: pl.DataFrame,
     keys: Sequence[str],
     peaks: Sequence[float | None],
 ) -> pl.DataFrame:
@@ -216,8 +206,7 @@ def _finished(
     seconds = pl.when(pl.col("time_ps") > 0).then(pl.col("time_ps") / rates.PS_PER_S)
     self_time = pl.col("self_time_ps").cast(pl.Float64)
     found = (
-        runs.lazy()
-        .unique()
+        all_runs.lazy()
         .join(counted, on="run", how="left")
         .join(_capacities(times.lazy(), places, peaks), on=["run", *places], how="left", nulls_equal=True)
         .with_columns(pl.when(has_flops).then(flops).name.keep())
@@ -249,7 +238,7 @@ def plan(
     keys, given = op_metrics.checked_keys(by, depth), given_costs.parsed(costs)
     work = PerShard(_work, (keys, depth, given), summed("run", "basis", *keys))
     times = PerShard(_times, ("step" in keys,))
-    whole = Combined(_finished, work, times, PerShard(_runs), keys, (peak_flops_per_s, peak_bytes_per_s))
+    whole = Combined(_finished, work, times, runs.names(), keys, (peak_flops_per_s, peak_bytes_per_s))
     return given_costs.checked(whole, given)
 
 
