@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 import xprof_frames as xf
-from tests.spaces import event, op, profile, rows, synthetic, tpu
+from tests.spaces import event, op, profile, real, rows, synthetic, threads, tpu
 from tools.synthetic_tpu import Job
 
 US = 10**6
@@ -147,3 +147,32 @@ def test_a_name_without_a_number_outlasts_its_scope():
         made(("transpose_fusion", scope, "f32[1]", None, time)) for scope, time in (("f/main", 9), ("f", 7))
     )
     assert rows(xf.diff(base, new), "matched_by", "change_ps") == [("name", -2)]
+
+
+def test_an_op_outlasts_the_scope_that_older_jax_adds():
+    base = made(("cudnn-conv.1.0", "jit(f)/jit(main)/net", "f32[1]", "old.py:7", 9))
+    new = made(("cudnn-conv.1", "jit(f)/net", "f32[1]", "new.py:2", 7))
+    assert rows(xf.diff(base, new), "matched_by", "change_ps") == [("scope and shape", -2)]
+
+
+def test_names_match_where_only_one_side_has_its_programs():
+    known, bare = made(("fusion.1", "net", "f32[1]", "a:1", 9)), made(("fusion.1", None, None, None, 7))
+    assert rows(xf.diff(known, bare), "matched_by", "change_ps") == [("name", -2)]
+    assert rows(xf.diff(bare, known), "matched_by", "change_ps") == [("name", 2)]
+    with pytest.raises(xf.UsageError, match="no op in common"):
+        xf.diff(bare, made(("fusion.1", "net", None, None, 7)))
+
+
+def test_real_runs_of_one_job_on_two_versions_of_jax():
+    changes = xf.diff(real("rocm_jax_conv_older"), real("rocm_jax_conv_8gpus"))
+    assert rows(changes.filter(name="cudnn-conv.1"), "base_name", "is_significant") == [
+        ("cudnn-conv.1.0", False)
+    ]
+
+
+def test_an_error_says_which_side_it_means():
+    full, empty = made(("fusion.1", "net", None, None, 7)), profile(threads([event("no op", 0, 5)]))
+    with pytest.raises(xf.UsageError, match=r"^the new run '.*' has no ops"):
+        xf.diff(full, empty)
+    with pytest.raises(xf.UsageError, match=r"^the base run '.*' has no ops"):
+        xf.diff(empty, full, per="step")

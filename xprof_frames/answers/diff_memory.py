@@ -3,7 +3,8 @@
 import polars as pl
 
 from xprof_frames import names
-from xprof_frames.answers import largest_program, op_metrics
+from xprof_frames.answers import diff_pairs, largest_program
+from xprof_frames.answers.group_by import check_depth, if_alike
 from xprof_frames.answers.runner import Plan
 from xprof_frames.errors import UsageError, require
 from xprof_frames.model.schema import Table, integer, real, text
@@ -19,8 +20,8 @@ MEMORY_DIFF = Table(
     impact_share=real("The change as a part of the base's peak."),
     status=text("`matched`, `added` or `removed`."),
     layer=text("Its layer, if all of it has one."),
-    source_file=text("The same for its file."),
-    source_line=integer("And for its line."),
+    source_file=text("Its file, if all of it has one."),
+    source_line=integer("Its line, if all of it has one."),
     base_run=text("The base."),
     run=text("The new run."),
 )
@@ -35,27 +36,29 @@ _DESCRIBING = list(dict.fromkeys(["name", *_ORIGIN, "scope", "shape", *_PLACE]))
 def plan(by: str, depth: int | None) -> Plan:
     """What `diff` needs of each run."""
     require("by", by, GROUPS)
-    op_metrics.check_depth([by], depth)
+    check_depth([by], depth)
     return largest_program.candidates() if by == "module" else largest_program.parts(_DESCRIBING)
 
 
 def _paired(base: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
-    """The buffers of both sides. One of the base that has a match takes its description from that."""
-    base, new = (each.sort(-pl.col("peak_bytes"), "name").with_row_index("row") for each in (base, new))
-    parts = [new.select(*_DESCRIBING, new_bytes="peak_bytes")]
-    for keys in _MATCHES:
-        turn = pl.int_range(pl.len()).over(keys).alias("turn")
-        before = base.select(*keys, turn, base_row="row", base_bytes="peak_bytes")
-        found = new.with_columns(turn).join(before, on=[*keys, "turn"], nulls_equal=True)
-        parts.append(found.select(*_DESCRIBING, "base_bytes"))
-        base = base.join(found, left_on="row", right_on="base_row", how="anti", maintain_order="left")
-        new = new.join(found, on="row", how="anti", maintain_order="left")
+    """The buffers of the new run with the bytes of their matches, and then those that are gone."""
+    base, new = (each.sort(-pl.col("peak_bytes"), "name") for each in (base, new))
+    pairs = diff_pairs.paired(base, new, _MATCHES)
+    present, gone = pairs.drop_nulls("new_row"), pairs.filter(pl.col("new_row").is_null())
+    base_bytes = base["peak_bytes"].gather(present["base_row"])
     return pl.concat(
-        [*parts, base.select(*_DESCRIBING, base_bytes="peak_bytes", is_gone=True)], how="diagonal"
+        [
+            new[present["new_row"]].select(*_DESCRIBING, base_bytes=base_bytes, new_bytes="peak_bytes"),
+            base[gone["base_row"]].select(*_DESCRIBING, base_bytes="peak_bytes", is_gone=True),
+        ],
+        how="diagonal",
     )
 
 
 def group_name(by: str, depth: int | None = None) -> pl.Expr:
+    """The name of a buffer's or program's group, which is the same in each run."""
+    if by == "module":
+        return names.without_number(pl.col("module"))
     if by == "op":
         return pl.coalesce("argument", "name")
     if by == "source_line":
@@ -66,36 +69,40 @@ def group_name(by: str, depth: int | None = None) -> pl.Expr:
 def _by_module(base: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
     """Of a function that was compiled several times, the largest program counts."""
     both = [base.select("module", base_bytes="peak_bytes"), new.select("module", new_bytes="peak_bytes")]
-    found = pl.concat(both, how="diagonal").group_by(name=names.without_number(pl.col("module")))
+    found = pl.concat(both, how="diagonal").group_by(name=group_name("module"))
     return found.agg(pl.col("base_bytes", "new_bytes").max().fill_null(0))
+
+
+def _by_buffers(base: pl.DataFrame, new: pl.DataFrame, by: str, depth: int | None) -> pl.DataFrame:
+    apart = ["is_gone"] if by == "op" else []  # another buffer may now have the name of one that is gone
+    return (
+        _paired(base, new)
+        .group_by(*apart, group=group_name(by, depth))
+        .agg(pl.col("base_bytes", "new_bytes").sum(), *(if_alike(pl.col(name)) for name in _PLACE))
+        .rename({"group": "name"})
+    )
 
 
 def diff(
     base: tuple[str, pl.DataFrame], new: tuple[str, pl.DataFrame], by: str, depth: int | None
 ) -> pl.DataFrame:
-    """Each side is a run's name, and the result of `plan` on it."""
-    for run, found in (base, new):
+    """The change in each group's bytes. A side is a run's name, and the result of `plan` on it."""
+    for title, found in diff_pairs.titled(base, new).items():
         if not found.height:
-            raise UsageError(f"run {run!r} has no program with a buffer assignment; see its diagnostics")
+            raise UsageError(f"{title} has no program with a buffer assignment; see its diagnostics")
+    (base_run, base_rows), (new_run, new_rows) = base, new
     before, after = pl.col("base_bytes"), pl.col("new_bytes")
     if by == "module":
-        groups, whole = _by_module(base[1], new[1]), before.max()
+        groups, base_peak = _by_module(base_rows, new_rows), before.max()
     else:
-        shared = (pl.when(pl.col(name).n_unique() == 1).then(pl.col(name).first()) for name in _PLACE)
-        apart = ["is_gone"] if by == "op" else []  # another buffer may have its name now
-        grouped = _paired(base[1], new[1]).group_by(*apart, group=group_name(by, depth))
-        groups, whole = (
-            grouped.agg(before.sum(), after.sum(), *shared).rename({"group": "name"}),
-            before.sum(),
-        )
-    status = pl.when(before == 0).then(pl.lit("added")).when(after == 0).then(pl.lit("removed"))
+        groups, base_peak = _by_buffers(base_rows, new_rows, by, depth), before.sum()
     return MEMORY_DIFF.conform(
         groups.with_columns(
             change_bytes=after - before,
-            relative_change=pl.when(before > 0).then(after / before - 1),
-            impact_share=pl.when(whole > 0).then((after - before) / whole),
-            status=status.otherwise(pl.lit("matched")),
-            base_run=pl.lit(base[0]),
-            run=pl.lit(new[0]),
+            relative_change=diff_pairs.relative_change(before, after),
+            impact_share=pl.when(base_peak > 0).then((after - before) / base_peak),
+            status=diff_pairs.status(before == 0, after == 0),
+            base_run=pl.lit(base_run),
+            run=pl.lit(new_run),
         ).sort(-pl.col("change_bytes"), -after, "name")
     )

@@ -1,6 +1,6 @@
 """The time of ops per step or per call, with its spread: what a diff compares."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import polars as pl
@@ -13,10 +13,8 @@ from xprof_frames.model import devices, module_runs, ops, step_annotations, step
 from xprof_frames.model.executions import execution_column
 from xprof_frames.model.shard import Shard, per_filter
 
-_LEAST_IN_STEPS = 0.9
+_LEAST_IN_STEPS = 0.9  # of op time, for runs of a module to stand in for steps
 _FACTS = ["module", "category", "scope", "framework_op", "shape", "source_file", "source_line"]
-
-
 _GROUP = ["on_device", "group"]
 _SAMPLES = pl.col("samples")
 
@@ -24,41 +22,42 @@ _SAMPLES = pl.col("samples")
 class Samples(NamedTuple):
     """What one pass over a run gives. A `group` is the hash of an op, or of a value of `by`."""
 
-    groups: pl.DataFrame
-    steady: pl.DataFrame  # steps of main cores
-    per_step: pl.DataFrame
-    per_call: pl.DataFrame
+    groups: pl.DataFrame  # what describes each group
+    steady: pl.DataFrame  # the steady steps of each device
+    per_step: pl.DataFrame  # each group's time in each of those steps
+    per_call: pl.DataFrame  # each group's number of calls, and the sums of their times and squares
     guessed: pl.DataFrame  # the modules whose runs stand in for steps, and the op time that those hold
 
     @property
     def on_device(self) -> bool:
+        """Whether device ops are compared. Host ops are only where the run has no others."""
         return self.groups["on_device"].any()
 
 
-def _turn_of(shard: Shard, ran: pl.DataFrame) -> pl.DataFrame:
+def _iteration_of(shard: Shard, ran: pl.DataFrame) -> pl.DataFrame:
     found = ops.ops_of(shard, "main")
     return pl.DataFrame({name: ops.column(shard, found, ran, name) for name in ("core_type", "iteration")})
 
 
 @per_filter
-def _turns(shard: Shard) -> pl.DataFrame:
-    return _turn_of(shard, ops.ops_of(shard, "main").executions).unique(maintain_order=True)
+def _iterations(shard: Shard) -> pl.DataFrame:
+    return _iteration_of(shard, ops.ops_of(shard, "main").executions).unique(maintain_order=True)
 
 
-def _rows(shard: Shard, groups: pl.DataFrame, by: str, ran: pl.DataFrame) -> pl.Series:
-    """For each execution, the first row of its group."""
+def _group_rows(shard: Shard, groups: pl.DataFrame, by: str, ran: pl.DataFrame) -> pl.Series:
+    """For each execution, the first row of `groups` that has its group."""
     if by != "iteration":
         return pl.Series(first_alike(groups)).gather(ran["op"])
-    turns = _turns(shard)
-    return _turn_of(shard, ran).join(
+    turns = _iterations(shard)
+    return _iteration_of(shard, ran).join(
         turns.with_row_index(), on=turns.columns, how="left", nulls_equal=True, maintain_order="left"
     )["index"]
 
 
 def _groups(shard: Shard, by: str, depth: int | None) -> pl.DataFrame:
-    """Per definition, or for `iteration` per turn and core type. `_rows` finds an execution's."""
+    """The `group` of each definition, or with `by='iteration'` of each iteration and core type."""
     if by == "iteration":
-        known = _turns(shard).select("core_type", pl.col(by).cast(pl.String))
+        known = _iterations(shard).select("core_type", pl.col(by).cast(pl.String))
     else:
         known = ops.facts(shard, "core_type", *(["program_id", "name", *_FACTS] if by == "op" else [by]))
     if by != "op":
@@ -83,7 +82,11 @@ def _steady(shard: Shard) -> pl.DataFrame:
 
 @per_filter
 def _in_steps(shard: Shard) -> pl.DataFrame:
-    """What runs between two steps counts for the first, and the last step has a like gap after it."""
+    """The executions with their `step`, and `is_marked` where they lie within it.
+
+    What runs between two steps counts for the first. The last step takes what follows within twice the
+    usual gap.
+    """
     timed = ops.timed(shard)
     timed = devices.described(shard, timed, "leader_key").with_columns(
         step_marks.step_column(shard, timed["event_id"])
@@ -108,6 +111,7 @@ def _in_steps(shard: Shard) -> pl.DataFrame:
 
 
 def _guessed(shard: Shard) -> pl.DataFrame:
+    """For each device whose steps are runs of a module: that module, and the op time `inside` steps."""
     by_module = step_marks.marks(shard).windows.filter(source="module")["device_key"].unique()
     time, timed = pl.col("self_time_ps").cast(pl.Float64), _in_steps(shard)
     found = (
@@ -125,12 +129,13 @@ def _guessed(shard: Shard) -> pl.DataFrame:
 
 
 def _per_step(shard: Shard, by: str, depth: int | None) -> pl.DataFrame:
+    """Each group's `time` in each steady step, summed over the devices."""
     groups = _groups(shard, by, depth).select(_GROUP)
     steady = _steady(shard).select("step", leader_key="device_key")
     timed = _in_steps(shard)
     cells = (
         timed.lazy()
-        .with_columns(op=_rows(shard, groups, by, timed))
+        .with_columns(op=_group_rows(shard, groups, by, timed))
         .join(steady.lazy(), on=steady.columns, how="semi")
         .group_by("op", "step")
         .agg(time=pl.col("self_time_ps").cast(pl.Float64).sum())
@@ -140,18 +145,15 @@ def _per_step(shard: Shard, by: str, depth: int | None) -> pl.DataFrame:
 
 
 def _per_call(shard: Shard, by: str, depth: int | None) -> pl.DataFrame:
-    """A sample is one execution of an op, or a group's time in one module run."""
-    found, time, count = (
-        ops.ops_of(shard, "main"),
-        pl.col("self_time_ps").cast(pl.Float64),
-        pl.col("occurrences"),
-    )
+    """Sums over each group's samples: the executions of an op, or a group's time in each module run."""
+    time, count = pl.col("self_time_ps").cast(pl.Float64), pl.col("occurrences")
+    found = ops.ops_of(shard, "main")
     groups, ran = _groups(shard, by, depth).select(_GROUP), found.executions
     calls = ran.select(
         "event_id",
         time,
         execution_column(ran, "occurrences"),
-        op=_rows(shard, groups, by, ran),
+        op=_group_rows(shard, groups, by, ran),
     )
     if by == "op" and "execution_id" in ran.columns:
         executions = ran.select(execution_column(ran, "execution_id"))
@@ -175,7 +177,7 @@ def _per_call(shard: Shard, by: str, depth: int | None) -> pl.DataFrame:
 
 
 def plan(by: str, per: str | None, depth: int | None) -> Plan:
-    """Both kinds of samples unless `per` is given, since the other run has a say in which is used."""
+    """A run's `Samples`. Without `per` it takes both kinds, since the choice depends on the other run too."""
     steady = Combined(
         step_windows.of_stepping_hosts, PerShard(_steady), PerShard(step_windows.unfiltered_counts)
     )
@@ -189,17 +191,19 @@ def plan(by: str, per: str | None, depth: int | None) -> Plan:
     )
 
 
-def choose_per(runs: Sequence[tuple[str, Samples]], per: str | None) -> str:
-    if stepless := [name for name, samples in runs if not samples.steady.height]:
+def choose_per(sides: Mapping[str, Samples], per: str | None) -> str:
+    """`per` if it is given; else `step` where both runs have steps that mean the same, and else `call`."""
+    if stepless := [title for title, samples in sides.items() if not samples.steady.height]:
         if per == "step":
-            raise UsageError(f"run {stepless[0]!r} has no steady steps; compare with per='call'")
+            raise UsageError(f"{stepless[0]} has no steady steps; compare with per='call'")
         return "call"
     if per:
         return per
-    guesses = [samples.guessed for _, samples in runs]
-    old_unit, new_unit = (set(each.drop_nulls("op")["module"]) for each in guesses)
-    holds_most = all(each["inside"].sum() >= _LEAST_IN_STEPS * float(each["total"].sum()) for each in guesses)
-    return "step" if holds_most and (old_unit == new_unit or not old_unit or not new_unit) else "call"
+    guesses = [samples.guessed for samples in sides.values()]
+    base_modules, new_modules = (set(each.drop_nulls("op")["module"]) for each in guesses)
+    are_alike = base_modules == new_modules or not base_modules or not new_modules
+    hold_most = all(each["inside"].sum() >= _LEAST_IN_STEPS * float(each["total"].sum()) for each in guesses)
+    return "step" if are_alike and hold_most else "call"
 
 
 def measure(samples: Samples, per: str) -> pl.DataFrame:
