@@ -109,6 +109,18 @@ def test_a_trend(runs):
     assert found.overview()["peak_bytes"].to_list() == [106 * MB, 136 * MB]
 
 
+def test_a_trend_follows_a_program_through_a_recompile(tmp_path):
+    for run, name, size in (("a", "step.1", 9), ("b", "step.7", 19)):
+        (tmp_path / run).mkdir()
+        (tmp_path / run / "h.xplane.pb").write_bytes(
+            space(programs({1: program([("mlp", 1, size)], name=name)}))
+        )
+    assert rows(xf.read(tmp_path).trend("peak_bytes", "module"), "name", "value", "relative_change") == [
+        ("step", 10 * MB, None),
+        ("step", 20 * MB, 1),
+    ]
+
+
 def test_a_run_without_an_assignment_is_named():
     with pytest.raises(xf.UsageError, match="'tensorflow_cpu' has no program with a buffer assignment"):
         xf.diff(BASE, xf.example("tensorflow_cpu"), metric="peak_bytes")

@@ -55,6 +55,15 @@ def test_one_step_has_no_step_time(tmp_path, capsys):
     assert "needs two steady steps" in capsys.readouterr().err
 
 
+def test_a_trend_per_step_says_when_warm_up_weighs_on_it():
+    slow_start = profile(chip(loop([600, 100, 100, 100, 100])))
+    assert rows(slow_start.trend(), "value", "note") == [
+        (200, "includes warm-up, which adds 100% to the mean step")
+    ]
+    assert rows(slow_start.trend(per="run"), "value", "note") == [(1000, None)]
+    assert rows(profile(chip(loop([140, 100, 100, 100, 100]))).trend(), "value", "note") == [(108, None)]
+
+
 def test_the_summary_gives_the_mean_where_stalls_are_rare():
     sequence = [*loop([100] * 3), 400] * 3
     assert "mean step time 200 ps" in profile(chip(sequence)).summary()

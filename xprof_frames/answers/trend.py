@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from xprof_frames.answers import diff_memory, largest_program, op_metrics, run_labels, runs, steps
+from xprof_frames.answers import diff_memory, diff_pairs, largest_program, op_metrics, run_labels, runs, steps
 from xprof_frames.answers.answer import DEPTH, Answer, Flag
-from xprof_frames.answers.op_metrics import group_keys, group_names
+from xprof_frames.answers.group_by import check_depth, group_names
 from xprof_frames.answers.runner import Combined, Plan
 from xprof_frames.errors import UsageError, require
+from xprof_frames.model import step_windows
 from xprof_frames.model.backend import is_helper
 from xprof_frames.model.schema import Table, real, text
 
@@ -20,9 +21,9 @@ TREND = Table(
     metric=text("What `value` measures."),
     per=text("`step` where `value` is that of one step on one device, else `run`."),
     value=real("The metric, in its own unit."),
-    relative_change=real("Against the run before: 0.1 is 10% more."),
+    relative_change=real("Against the last run before it that has this group: 0.1 is 10% more."),
     start_time=runs.RUNS.columns["start_time"],
-    note=text("Why a step time is null."),
+    note=text("Why a step time is null, or that a long warm-up is part of a value per step."),
     label=text(
         "The run, after its folder where runs that are named by their time come from several logdirs."
     ),
@@ -38,6 +39,7 @@ _ADDITIVE = [
     "dma_stall_ps",
     "vdd_energy_j",
 ]
+_NOTABLE_WARMUP = 0.1  # what it must add to the mean step to get a note
 _OF_STEPS = ["step_time_ps", "device_time_ps"]
 METRICS = [
     *_ADDITIVE,
@@ -51,15 +53,26 @@ METRICS = [
 ]
 
 
-def _steps_of_runs(found: pl.DataFrame, of_runs: pl.DataFrame) -> pl.DataFrame:
-    joined = (
-        run_labels.labelled(of_runs).select("run", "label", "start_time").join(found, on="run", how="left")
+def _described_runs(of_runs: pl.DataFrame, of_steps: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
+    """Each run's label and start, the figures of its steps, and what its warm-up adds to the mean step."""
+    time = pl.col("duration_ps")
+    warmups = (
+        windows.filter(~pl.col("is_cut_off"))
+        .group_by("run")
+        .agg(warmup_adds=diff_pairs.relative_change(time.filter("is_steady").mean(), time.mean()))
     )
-    return joined.with_columns(pl.col("device_steps").fill_null(0))
+    return (
+        run_labels.labelled(of_runs)
+        .select("run", "label", "start_time")
+        .join(of_steps, on="run", how="left")
+        .join(warmups, on="run", how="left")
+        .with_columns(pl.col("device_steps").fill_null(0))
+    )
 
 
 def _named(metrics: pl.DataFrame, keys: list[str], is_grouped: bool) -> pl.DataFrame:
-    parts = [pl.col(name).cast(pl.String) for name in group_keys(keys)]
+    """The rows of `op_metrics`, with one `name` for their keys. Helper cores count only by `core_type`."""
+    parts = [pl.col(name).cast(pl.String) for name in op_metrics.group_keys(keys)]
     if len(parts) > 1:  # or one null would hide the others, and unlike groups would share a name
         parts = [part.fill_null("(none)") for part in parts]
     label = pl.concat_str(parts, separator=":") if is_grouped else pl.lit("total")
@@ -84,13 +97,24 @@ def _peaks(by: str | Sequence[str] | None, depth: int | None) -> Plan:
     keys = group_names(by or [])
     if len(keys) > 1:
         raise UsageError("peak_bytes takes one name as `by`")
-    op_metrics.check_depth(keys, depth)
+    check_depth(keys, depth)
     if not keys:
         return Combined(_named_peaks, largest_program.plan(), None)
     require("by", keys[0], diff_memory.GROUPS)
     columns = ["name", "argument"] if keys == ["op"] else keys
     peaks = largest_program.candidates() if keys == ["module"] else largest_program.parts(columns, depth)
     return Combined(_named_peaks, peaks, keys[0])
+
+
+def _note(metric: str, is_per_step: bool) -> pl.Expr:
+    if metric in _OF_STEPS:
+        has_steps = pl.col("steps").is_not_null()
+        why_null = pl.when(has_steps).then(pl.lit("too few steady steps")).otherwise(pl.lit("no steps"))
+        return pl.when(pl.col(metric).is_null()).then(why_null)
+    warmup = pl.col("warmup_adds")
+    percent = (100 * warmup).round().cast(pl.Int64)
+    remark = pl.format("includes warm-up, which adds {}% to the mean step", percent)
+    return pl.when(is_per_step and metric.endswith("_ps"), warmup > _NOTABLE_WARMUP).then(remark)
 
 
 def _trend(values: pl.DataFrame, of_runs: pl.DataFrame, metric: str, per: str | None) -> pl.DataFrame:
@@ -100,16 +124,13 @@ def _trend(values: pl.DataFrame, of_runs: pl.DataFrame, metric: str, per: str | 
     is_per_step = metric in _ADDITIVE and per != "run" and not len(stepless)
     value = pl.col("value")
     before = value.shift(1).over("name")
-    why_none = (
-        pl.when(pl.col("steps").is_null()).then(pl.lit("no steps")).otherwise(pl.lit("too few steady steps"))
-    )
     return TREND.conform(
         values.join(of_runs, on="run")
         .with_columns(
             value=pl.col(metric) / (pl.col("device_steps") if is_per_step else 1),
             metric=pl.lit(metric),
             per=pl.lit("step" if is_per_step or metric in _OF_STEPS else "run"),
-            note=pl.when(pl.col(metric).is_null(), metric in _OF_STEPS).then(why_none),
+            note=_note(metric, is_per_step),
         )
         .sort("start_time", "run", -value, "name")
         .with_columns(relative_change=pl.when(before != 0).then(value / before - 1))
@@ -124,10 +145,12 @@ def plan(
 ) -> Plan:
     require("metric", metric, METRICS)
     require("per", per or "run", ["step", "run"])
-    of_runs = Combined(_steps_of_runs, steps.per_run(), runs.ANSWER.plan())
+    windows = steps.of_main_cores(step_windows.in_brief)
+    of_runs = Combined(_described_runs, runs.ANSWER.plan(), steps.per_run(), windows)
     if metric in _OF_STEPS:
         if by:
             raise UsageError(f"{metric} belongs to a whole run, and takes no `by`")
+        check_depth([], depth)
         values: Plan = Combined(lambda found: found.select("run", name=pl.lit("total")), of_runs)
     elif metric == largest_program.METRIC:
         values = _peaks(by, depth)
