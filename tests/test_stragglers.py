@@ -46,6 +46,13 @@ def test_stragglers_when_one_device_missed_the_first_collective():
     ]
 
 
+def test_one_late_step_is_no_lost_share():
+    chips = [tpu(op("a", 0, 10), number=c, lines={"Steps": [event("0", 0, 50 + 900 * c)]}) for c in range(2)]
+    assert rows(profile(*chips).stragglers().head(1), "times_last", "verdict", "lost_share") == [
+        (1, "too few to tell", None)
+    ]
+
+
 def test_stragglers_by_steps():
     chips = [
         tpu(

@@ -31,10 +31,14 @@ STRAGGLERS = Table(
     verdict=text(
         "`straggler`, `too few to tell`, `within chance`, `not clearly late` or `too small to matter`."
     ),
-    lost_share=real("The share of the time by which it was later than chance explains, without one-offs."),
+    lost_share=real(
+        "The share of the time by which it was later than chance explains, without one-offs; null with "
+        "under three trials."
+    ),
 )
 FALSE_ALARMS = 0.05  # the chance of naming anybody in a run in which all are alike
-LEAST_ODDS = 10  # against those of chance. In a long run, even a slight leaning is more than chance.
+# A straggler's odds of being late are so many times those of chance. A long run proves even a slight leaning.
+LEAST_ODDS = 10
 LEAST_LOST_SHARE = 0.02
 _ONE_OFFS = 2  # so many of the longest delays count only as much as the next one
 _ARRIVALS = ["run", "host", "device", "meeting", "turn", "at", "start", "end", "stalled_ps"]
@@ -53,8 +57,9 @@ def _at_collectives(met: pl.DataFrame) -> pl.DataFrame:
     if held.height:
         held = meetings.matched(held.with_columns(circle="op_key"))
         at, released = pl.col("at"), pl.col("came_ps") - OFFSET
+        # Groups share a barrier if none left it much before the last device came.
         is_one = (at.max() - released.min() <= (at.max() - at.min()) / 10).over("circle", "turn")
-        barrier = -pl.struct("circle", "turn").rank("dense").cast(pl.Int64)
+        barrier = -pl.struct("circle", "turn").rank("dense").cast(pl.Int64)  # apart from the meeting ids
         held = held.with_columns(
             meeting=pl.when(is_one, pl.col("turn") >= 0).then(barrier).otherwise("meeting")
         )
@@ -109,8 +114,11 @@ def _surprise(share: pl.Expr, chance: pl.Expr) -> pl.Expr:
     return pl.when(share > chance).then(share * (share / chance).log() + rest).otherwise(0)
 
 
-def _verdicts(compared: pl.DataFrame, who: list[str]) -> pl.DataFrame:
-    """Each turn is one trial, since the collectives of a step come late together. Long delays weigh more."""
+def _evidence(compared: pl.DataFrame, who: list[str]) -> pl.DataFrame:
+    """Each member's `share` of the delay, the share that `chance` gives it, and the number of `trials`.
+
+    Each turn is one trial, since the collectives of a step come late together. Long delays weigh more.
+    """
     delay, chance, weight = pl.col("delay"), pl.col("chance"), pl.col("weight")
     turns = compared.group_by(*who, "turn").agg(
         pl.col("start").min(),
@@ -122,7 +130,7 @@ def _verdicts(compared: pl.DataFrame, who: list[str]) -> pl.DataFrame:
     longest = delay.filter(delay > 0).top_k(_ONE_OFFS + 1).min().over(who)
     share, chance = ((weight * pl.col(name).fill_nan(0)).sum() / weight.sum() for name in ("share", "chance"))
     time = (pl.col("end").max() - pl.col("start").min()) - (delay - weight).sum()
-    found = (
+    return (
         turns.with_columns(weight=pl.min_horizontal(delay, longest))
         .group_by(who)
         .agg(
@@ -134,6 +142,10 @@ def _verdicts(compared: pl.DataFrame, who: list[str]) -> pl.DataFrame:
             delayed_share=(weight.sum() / pl.max_horizontal(time, weight.sum())).fill_nan(0),
         )
     )
+
+
+def _verdicts(evidence: pl.DataFrame) -> pl.DataFrame:
+    """Add the `verdict` and the `lost_share`."""
     share, chance, lost = pl.col("share"), pl.col("chance"), pl.col("lost_share")
     needed = (pl.len().over("run") / FALSE_ALARMS).log()
     may_be_chance = (pl.col("trials") * _surprise(share, chance) < needed) & ~pl.col("is_steady")
@@ -151,7 +163,9 @@ def _verdicts(compared: pl.DataFrame, who: list[str]) -> pl.DataFrame:
         .otherwise(pl.lit("straggler"))
     )
     excess = ((share - chance) / (1 - chance)).clip(0)
-    return found.with_columns(lost_share=excess * pl.col("delayed_share")).with_columns(verdict=verdict)
+    # With so few turns, a one-off cannot be told from a habit.
+    lost_share = pl.when(pl.col("turns") > _ONE_OFFS).then(excess * pl.col("delayed_share"))
+    return evidence.with_columns(lost_share=lost_share).with_columns(verdict=verdict)
 
 
 def _stragglers(met: pl.DataFrame, windows: pl.DataFrame, by: str, on: str | None) -> pl.DataFrame:
@@ -172,7 +186,7 @@ def _stragglers(met: pl.DataFrame, windows: pl.DataFrame, by: str, on: str | Non
             mean_late_ps=late.mean(),
             total_late_ps=exact_sum(late),
         )
-        .join(_verdicts(compared, who), on=who, nulls_equal=True)
+        .join(_verdicts(_evidence(compared, who)), on=who, nulls_equal=True)
         .join(offsets, on=HOST, how="left")
         .with_columns(
             last_share=pl.col("times_last") / pl.col("compared"),
