@@ -248,6 +248,20 @@ def test_kernels():
     ]
 
 
+def test_a_kernel_with_impossible_registers_has_no_resources():
+    details = "regs:2000000000 static_shared:32000 dynamic_shared:0 grid:5,1,1 block:64,1,1 occ_pct:0"
+    found = profile(gpu([event("k", 0, 9, kernel_details=details)])).kernels()
+    assert rows(found, "registers", "static_shared_bytes", "dynamic_shared_bytes", "grid_x") == [
+        (None, None, None, 5)
+    ]
+
+
+def test_roofline_by_op_is_one_table_however_it_is_spelled():
+    found = profile(tpu(op("dense", 0, 2000, meta={"flops": 1000})))
+    assert rows(found.roofline(["op"]), "name", "category") == [("dense", "fusion")]
+    assert found.roofline(["op"]).equals(found.roofline())
+
+
 def test_roofline():
     ops = [
         op("dense", 0, 2000, meta={"flops": 1000, "bytes_accessed": 10}),
@@ -398,6 +412,12 @@ def test_the_summary_names_the_planted_trouble():
         (lambda p: p.filter(pl.col("step")), "true or false"),
         (lambda p: p.stragglers("chip"), "Available: device, host"),
         (lambda p: p.trend("speed"), "Available: self_time_ps"),
+        (lambda p: p.trend("step_time_ps", depth=2), "goes with by='scope'"),
+        (lambda p: p.calls(kind=""), "Available: op, module, scope"),
+        (lambda p: p.timeline(bins=2.5), "bins must be a whole number"),
+        (lambda p: p.timeline(end_ps=2**63), "must fit in 64 bits"),
+        (lambda p: p.peak_memory("scope", depth="2"), "depth must be a whole number"),
+        (lambda p: p.roofline(peak_flops_per_s=float("inf")), "finite"),
         (lambda p: p.peek("op"), "did you mean 'ops'"),
         (lambda p: p.timeline(5, 5), "end after its start"),
     ],

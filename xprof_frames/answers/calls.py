@@ -14,7 +14,7 @@ from xprof_frames.model.shard import Shard
 from xprof_frames.names import is_pattern
 
 KINDS = ("op", "module", "scope")
-_MOST_SCOPE_LEVELS = 200  # which keeps the time linear on an absurd name
+_MOST_SCOPE_LEVELS = 200  # without a limit, an absurdly deep name would take quadratic time
 _WHAT = {
     "kind": text("`op`, `module` or `scope`."),
     "name": text("The name that matched; of a scope, up to the part that did."),
@@ -55,15 +55,16 @@ _KEYS = ["run", "kind", "name", "module", "program_id"]
 _LEVELS = {"median_ps": 0.5, "p90_ps": 0.9}
 _SUMS = [pl.col("count").sum(), pl.col("min_ps").min(), pl.col("max_ps").max(), exact_sum("total_ps")]
 _LENGTH = pl.col("end_ps") - pl.col("start_ps")
-_Found = tuple[pl.DataFrame, pl.DataFrame]  # labels, and calls with the row of their label
+# The labels, which name what was called and where, and the calls, whose `label` is a row of those.
+_Found = tuple[pl.DataFrame, pl.DataFrame]
 
 
 def _ops(shard: Shard, pattern: str) -> _Found:
+    """A call is one execution of an op, or one launch where only the kernel's name matches."""
     name, kernel = pl.col("name"), pl.col("kernel")
     label = pl.when(name.str.contains(pattern)).then(name).when(kernel.str.contains(pattern)).then(kernel)
     timed = ops.timed_where(shard, label.is_not_null(), name.str.contains(pattern).alias("is_whole"))
     labels = ops.facts(shard, "name", "kernel", *_PLACE).with_columns(name=label)
-    # A pattern that names only a kernel asks for its launches.
     turn = pl.when("is_whole").then("execution_id").otherwise("event_id")
     timed = timed.select("start_ps", "end_ps", "event_id", label="op", turn=turn)
     if (timed["turn"] == timed["event_id"]).all():
@@ -114,15 +115,14 @@ def _scopes(shard: Shard, pattern: str) -> _Found:
 
 
 def _find(shard: Shard, pattern: str, kind: str | None) -> _Found:
-    """Calls stay narrow until the end, and refer to their names by row."""
-    labels, calls = list[pl.DataFrame](), []
-    for name, find in zip(KINDS, (_ops, _modules, _scopes), strict=True):
-        if kind in (None, name):
-            names, found = find(shard, pattern)
-            calls.append(
-                found.select(pl.col("label") + sum(map(len, labels)), "start_ps", "end_ps", "time_ps")
-            )
-            labels.append(names.select("name", *_PLACE, kind=pl.lit(name)))
+    """The calls of this kind, or of all kinds. A label's `group` stands for its row of `CALLS`."""
+    finders = {"op": _ops, "module": _modules, "scope": _scopes}
+    labels, calls, label_count = [], [], 0
+    for each in KINDS if kind is None else [kind]:
+        its_labels, its_calls = finders[each](shard, pattern)
+        labels.append(its_labels.select("name", *_PLACE, kind=pl.lit(each)))
+        calls.append(its_calls.select(pl.col("label") + label_count, "start_ps", "end_ps", "time_ps"))
+        label_count += its_labels.height
     return pl.concat(labels).with_columns(group=pl.struct(_KEYS).hash()), pl.concat(calls)
 
 
@@ -163,22 +163,28 @@ def _refuse(pattern: str, names: str) -> None:
     raise UsageError(f"{pattern!r} is not a regular expression; escape ( ) [ ] * with \\. {names}")
 
 
+def _one(shard: Shard) -> int:
+    return 1
+
+
 def plan(pattern: str = "", kind: str | None = None, each: bool = False) -> Plan:
-    require("kind", kind or "op", KINDS)
+    if kind is not None:
+        require("kind", kind, KINDS)
     expect("pattern", pattern, str, "text")
     if not is_pattern(pattern):
         return Combined(_refuse, pattern, available())
     if each:
         return PerShard(_single_calls, (pattern, kind))
 
-    def over(shard_count: int) -> Plan:
+    def statistics(shard_count: int) -> Plan:
+        """One shard gives its quantiles at once. Those of several take further passes."""
         sums = PerShard(_statistics, (pattern, kind, shard_count == 1), summed("group", *_KEYS, sums=_SUMS))
         if shard_count == 1:
             return Combined(_in_order, sums)
         levels = quantiles.plan(_times, (pattern, kind), _LEVELS)
         return Combined(lambda left, right: _in_order(left.join(right, on="group")), sums, levels)
 
-    return After(PerShard(bool, fold=sum), over)
+    return After(PerShard(_one, fold=sum), statistics)
 
 
 def available() -> Plan:

@@ -6,7 +6,7 @@ from xprof_frames.answers.answer import Answer
 from xprof_frames.answers.runner import Combined, PerShard, summed
 from xprof_frames.arrays import exact_sum
 from xprof_frames.model import event_data, ops
-from xprof_frames.model.schema import Table, integer, real, shared, text
+from xprof_frames.model.schema import DType, Table, integer, real, shared, text
 from xprof_frames.model.shard import Shard
 
 KERNELS = Table(
@@ -23,14 +23,13 @@ KERNELS = Table(
     },
     **{f"grid_{axis}": integer(f"Blocks in the grid along {axis}.") for axis in "xyz"},
     **{f"block_{axis}": integer(f"Threads in a block along {axis}.") for axis in "xyz"},
-    registers=integer("Registers per thread."),
+    registers=integer("Registers per thread; null, with the shared memory, where the record is impossible."),
     static_shared_bytes=integer("Static shared memory; on AMD GPUs, group memory."),
     dynamic_shared_bytes=integer("Dynamic shared memory."),
     occupancy_share=real("Theoretical occupancy, from 0 to 1; null where it was not recorded."),
     **shared("module", "program_id"),
 )
-
-
+_MOST_REGISTERS = 1024  # of a thread, on any GPU
 _KEYS = ["run", "kernel", "name", "module", "program_id", "details"]
 _SUMS = [
     *map(exact_sum, ("occurrences", "time_ps")),
@@ -59,24 +58,29 @@ def _launches(shard: Shard) -> pl.DataFrame:
     return known.hstack(per_definition).group_by(_KEYS).agg(_SUMS)
 
 
-def _with_parameters(launches: pl.DataFrame) -> pl.DataFrame:
-    def number(pattern: str) -> pl.Expr:
-        return pl.col("details").str.extract(rf"\b{pattern}").cast(pl.Int64, strict=False)
+def _detail(pattern: str, dtype: DType = pl.Int64) -> pl.Expr:
+    """The number that the pattern captures in `kernel_details`."""
+    return pl.col("details").str.extract(rf"\b{pattern}").cast(dtype, strict=False)
 
-    recorded = pl.col("details").str.extract(r"\bocc_pct:([\d.]+)").cast(pl.Float64, strict=False)
+
+def _with_parameters(launches: pl.DataFrame) -> pl.DataFrame:
+    dimensions = {
+        f"{part}_{axis}": _detail(rf"{part}:(?:\d+,){{{position}}}(\d+)")
+        for part in ("grid", "block")
+        for position, axis in enumerate("xyz")
+    }
+    registers = _detail(r"regs:(\d+)")
+    # Older ROCm writes uninitialized memory in place of the registers and the shared memory.
+    is_possible = registers.fill_null(0) <= _MOST_REGISTERS
+    recorded = _detail(r"occ_pct:([\d.]+)", pl.Float64).replace(0, None)  # ROCm writes 0 for unknown
     return KERNELS.conform(
         launches.with_columns(
-            **{
-                f"{part}_{axis}": number(rf"{part}:(?:\d+,){{{skip}}}(\d+)")
-                for part in ("grid", "block")
-                for skip, axis in enumerate("xyz")
-            },
+            **dimensions,
             mean_time_ps=pl.col("time_ps") // pl.col("occurrences"),
-            registers=number(r"regs:(\d+)"),
-            static_shared_bytes=number(r"(?:static_shared|shm|group_mem):(\d+)"),
-            dynamic_shared_bytes=number(r"dynamic_shared:(\d+)"),
-            occupancy_share=pl.coalesce("theoretical_occupancy_pct", pl.when(recorded > 0).then(recorded))
-            / 100,  # ROCm writes 0 for unknown
+            registers=pl.when(is_possible).then(registers),
+            static_shared_bytes=pl.when(is_possible).then(_detail(r"(?:static_shared|shm|group_mem):(\d+)")),
+            dynamic_shared_bytes=pl.when(is_possible).then(_detail(r"dynamic_shared:(\d+)")),
+            occupancy_share=pl.coalesce("theoretical_occupancy_pct", recorded) / 100,
         ).sort("run", -pl.col("time_ps"), *_KEYS[1:])
     )
 

@@ -1,5 +1,6 @@
 """How close each op comes to the limits of its device."""
 
+import math
 from collections.abc import Sequence
 from numbers import Real
 
@@ -23,7 +24,7 @@ _MEASURES = {
     "self_time_ps": OP_METRICS.columns["self_time_ps"],
     "intensity": real("FLOPs per byte of HBM, the device's main memory."),
     "flops_per_s": OP_METRICS.columns["flops_per_s"],
-    "bytes_per_s": real("The same for the bytes of HBM."),
+    "bytes_per_s": real("Bytes of HBM per second, over the time of the ops with known bytes."),
     "bound": text("`compute` or `memory`: the peak that it comes closest to."),
     "peak_share": real("The largest of `flops_share`, `bandwidth_share` and `on_chip_share`."),
     "flops_share": real("FLOP/s over the peak. In a group, each op counts against its own."),
@@ -69,7 +70,7 @@ def _of_shard(
     peak_bytes_per_s: float | None,
     costs: tuple[Given, ...],
 ) -> pl.DataFrame:
-    """Each cost over its peak is the least time that it takes, so the rate of that is a share of the peak."""
+    """The sums of each group. A cost over its peak is a least time, whose rate is a share of that peak."""
     further = ["matmul_type", *memories.COLUMNS, *given_costs.columns(costs)]
     rows = op_metrics.keyed_totals(shard, keys, "device", depth, further).collect(engine="in-memory")
     peaks = hardware.hardware(shard.whole).select("run", "host", *PEAKS)
@@ -100,7 +101,7 @@ def _of_shard(
     )
 
 
-def _finished(sums: pl.DataFrame, keys: Sequence[str], by: str | Sequence[str]) -> pl.DataFrame:
+def _finished(sums: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
     shares = {resource: rates.rate(resource) for resource in ("compute", *MEMORIES)}
     peak_share, bound_by = pl.col("peak_share"), pl.col("bound_by")
     is_comparable = shares["compute"].is_not_null() & shares["hbm"].is_not_null()
@@ -135,7 +136,7 @@ def _finished(sums: pl.DataFrame, keys: Sequence[str], by: str | Sequence[str]) 
         )
         .collect(engine="in-memory")
     )
-    if by == "op":
+    if keys == op_metrics.checked_keys("op", None):
         return ROOFLINE.conform(measured)
     numbers = {name: column.dtype for name, column in (_MEASURES | _CONTEXT).items()}
     return conform(measured, pl.Schema(op_metrics.key_schema(keys) | numbers))
@@ -144,8 +145,8 @@ def _finished(sums: pl.DataFrame, keys: Sequence[str], by: str | Sequence[str]) 
 def check_peaks(peak_flops_per_s: float | None, peak_bytes_per_s: float | None) -> None:
     for name, peak in zip(_PEAKS_SHOWN, (peak_flops_per_s, peak_bytes_per_s), strict=True):
         expect(name, peak, Real | None, "a number")
-        if peak is not None and not peak > 0:
-            raise UsageError(f"{name} must be above 0")
+        if peak is not None and not 0 < peak < math.inf:
+            raise UsageError(f"{name} must be above 0, and finite")
 
 
 def plan(
@@ -159,7 +160,7 @@ def plan(
     keys, given = op_metrics.checked_keys(by, depth), given_costs.parsed(costs)
     fold = summed("run", "core_type", *keys, sums=_sums(keys))
     sums = PerShard(_of_shard, (keys, depth, peak_flops_per_s, peak_bytes_per_s, given), fold)
-    return given_costs.checked(Combined(_finished, sums, keys, by), given)
+    return given_costs.checked(Combined(_finished, sums, keys), given)
 
 
 PEAK = Flag("of one device (default: from the trace)", "rate")
