@@ -4,10 +4,11 @@ import polars as pl
 
 _TENSORFLOW_OP = r"^[A-Za-z0-9.][A-Za-z0-9_./>-]*:[A-Z_][A-Za-z0-9_]*$"
 _JAX_TYPE = r"^[a-z_][a-z0-9_]*(\[.*\])?$"
-_COMBINED = r"(^|/)\([^:]*:.*\)(;.*)?$"
+_COMBINED = r"(^|/)\([^:]*:.*\)(;.*)?$"  # the end of `model/(a/x:b/y)`
 _COPY_TYPES = {f"memcpy{way.lower()}": f"Memcpy{way}" for way in ("HToD", "DToH", "DToD", "HToH")}
 
 ON_SPARSE_CORE = pl.col("device").str.contains("SparseCore").fill_null(False)
+# A name comes before the shorter ones that it holds, so that the first match is the right one.
 COLLECTIVES = (
     "ragged-all-to-all",
     "all-to-all",
@@ -51,6 +52,7 @@ def parse_framework_ops(texts: pl.Series) -> pl.DataFrame:
 
 
 def is_pattern(text: str) -> bool:
+    """Whether Polars takes the text as a regular expression."""
     try:
         pl.Series([""]).str.contains(text)
     except pl.exceptions.PolarsError:
@@ -72,11 +74,13 @@ def scope(op: pl.Expr) -> pl.Expr:
 
     Of a fused `a/x;b/y`, the first counts. Of a combined `model/(a/x:b/y)`, the shared part does.
     """
-    path = op.str.replace(_COMBINED, "$1").str.split_exact(";", 0).struct[0].str.split_exact("[", 0).struct[0]
+    first = op.str.replace(_COMBINED, "$1").str.split_exact(";", 0).struct[0]
+    path = first.str.split_exact("[", 0).struct[0]  # a primitive's parameters may hold slashes
     return pl.when(path.str.contains("/", literal=True)).then(none_if_empty(path.str.replace("/[^/]*$", "")))
 
 
 def scope_to_depth(path: pl.Expr, depth: int) -> pl.Expr:
+    """`a/b` of `a/b/c`, at depth 2."""
     return path.str.split("/").list.head(depth).list.join("/")
 
 
@@ -86,7 +90,7 @@ def module_name(name: pl.Expr) -> pl.Expr:
 
 
 def module_program_id(name: pl.Expr) -> pl.Expr:
-    """123 of `jit_f(123)`, as the 64-bit pattern."""
+    """123 of `jit_f(123)`. A negative id gives the unsigned number with the same 64 bits."""
     digits = name.str.extract(r"\((-?\d+)\)$")
     signed = digits.cast(pl.Int64, strict=False).reinterpret(signed=False)
     return digits.cast(pl.UInt64, strict=False).fill_null(signed)

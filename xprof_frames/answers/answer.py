@@ -20,7 +20,7 @@ class Flag(NamedTuple):
     """An argument of the answer's method, as an option. `kind` names how `cli.parser` reads it."""
 
     help: str
-    kind: str | tuple[str, ...] = "text"  # or its choices
+    kind: str | tuple[str, ...] = "text"  # a tuple lists the choices
     default: Any = None
 
 
@@ -34,20 +34,23 @@ DEPTH = Flag("with --by scope or layer, how many of its parts to keep", "count")
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
-    """`--help` reads `command` and `purpose` from the source, so they must be plain literals."""
+    """A table with the plan that fills it, and the subcommand that shows it.
+
+    `--help` reads `command` and `purpose` from the source, so they must be plain literals.
+    """
 
     table: Table
     plan: Callable[..., Plan]  # takes the arguments of the Profile's method
     unit: str | None = "host"  # what can be left out without changing other rows: a host, a run or nothing
-    is_in_order_of_runs: bool = True
+    is_in_order_of_runs: bool = True  # if so, a query with a limit can stop after the first hosts or runs
     takes_unread: bool = False  # whether the plan first takes the diagnostics of the files that were skipped
     command: str | None = None
     purpose: str = ""
     flags: Mapping[str, Flag] = field(default_factory=dict)
     shown: str = ""  # the columns of the command's table
-    shown_rows: int | None = 20
+    shown_rows: int | None = 20  # None shows all
     shows_each_run: bool = False  # whether those rows count per run
-    why_empty: str = ""
+    why_empty: str = ""  # what the command says when there are no rows
 
     def __post_init__(self) -> None:
         ANSWERS[self.table.name] = self
@@ -55,22 +58,19 @@ class Answer:
     def frame(self, shards: Shards, *arguments: Any) -> pl.DataFrame:
         """The answer, with its runs' tags."""
         frame: pl.DataFrame = run(shards, self.plan(*arguments))
-        sums = (name for name in frame.columns if name.endswith(("_ps", "bytes_accessed", "occurrences")))
-        if full := [
-            name for name in sums if frame[name].dtype == pl.Int64 and frame[name].max() == INT64_MAX
-        ]:
-            warn(f"sums in {listing(full)} pass 64 bits, and stop at the largest Int64")
+        _warn_of_saturated_sums(frame)
         if not tag_schema(shards.hosts):
             return frame
         of_runs = constants_of(shards.hosts).drop("host").unique("run")
         return frame.join(of_runs, on="run", how="left", maintain_order="left")
 
     def lazy(self, shards: Shards, *arguments: Any) -> pl.LazyFrame:
-        """The same for SQL. It is computed for the hosts that a query needs, once the query runs."""
+        """The answer as a table for SQL. It is computed when a query runs, for the hosts that it needs."""
 
         def parts(chosen: Shards, is_limited: bool) -> Iterator[lazy.Part]:
             is_divisible = is_limited and self.unit and self.is_in_order_of_runs
-            for some in _growing(chosen, self.unit == "host") if is_divisible else [chosen]:
+            batches = _growing_batches(chosen, self.unit == "host") if is_divisible else [chosen]
+            for some in batches:
                 yield lazy.part_of(self.frame(some, *arguments))
 
         return lazy.scan(shards, self.table.schema, parts, self.unit)
@@ -80,14 +80,21 @@ ANSWERS: dict[str, Answer] = {}
 
 
 def answer_named(name: str) -> Answer:
-    """Imports only that answer, whose file is named as its table."""
+    """The answer with this table. Only its own file is imported, which is named as the table."""
     importlib.import_module("xprof_frames.findings" if name == "findings" else f"xprof_frames.answers.{name}")
     return ANSWERS[name]
 
 
-def _growing(shards: Shards, by_host: bool) -> Iterator[Shards]:
+def _warn_of_saturated_sums(frame: pl.DataFrame) -> None:
+    sums = (column for column in frame if column.name.endswith(("_ps", "bytes_accessed", "occurrences")))
+    if full := [column.name for column in sums if column.dtype == pl.Int64 and column.max() == INT64_MAX]:
+        warn(f"sums in {listing(full)} pass 64 bits, and stop at the largest Int64")
+
+
+def _growing_batches(shards: Shards, by_host: bool) -> Iterator[Shards]:
     """The first host or run, then the next four, sixteen and so on."""
-    units, count = [[host] for host in shards.hosts] if by_host else list(by_run(shards.hosts).values()), 1
+    units = [[host] for host in shards.hosts] if by_host else list(by_run(shards.hosts).values())
+    count = 1
     while units:
         yield shards.narrowed(host for members in units[:count] for host in members)
         units, count = units[count:], 4 * count

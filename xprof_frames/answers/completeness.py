@@ -3,19 +3,23 @@
 import polars as pl
 
 from xprof_frames.answers.runner import Combined, PerShard, Plan
+from xprof_frames.formats.space import Problem
 from xprof_frames.model import checks, losses
 from xprof_frames.model.shard import Shard
 
 _COLUMNS = dict.fromkeys(["run", "host", "kind", "message"], pl.String)
 
 
+def _message(problem: Problem) -> str:
+    return f"{problem.message} ({problem.count:,})" if problem.count > 1 else problem.message
+
+
 def _of_shard(shard: Shard) -> pl.DataFrame:
-    # A copy that was left out takes nothing away.
     rows = [
-        (host.run, host.name, each.kind, each.message + (f" ({each.count:,})" if each.count > 1 else ""))
+        (host.run, host.name, each.kind, _message(each))
         for host in shard.hosts
         for each in checks.problems(host)
-        if each.severity != "info" and each.kind != "duplicate"
+        if each.severity != "info" and each.kind != "duplicate"  # nothing is lost with a duplicate file
     ]
     return pl.concat(
         [losses.problems(shard).select(list(_COLUMNS)), pl.DataFrame(rows, _COLUMNS, orient="row")]
@@ -36,5 +40,5 @@ def _with_unread(found: pl.DataFrame, unread: pl.DataFrame | None) -> pl.DataFra
 
 
 def plan(unread: pl.DataFrame | None = None) -> Plan:
-    """`run`, `host`, `kind` and `message` of each trouble. `unread` has the diagnostics of skipped files."""
+    """`run`, `host`, `kind` and `message` of each problem. `unread` has the diagnostics of skipped files."""
     return Combined(_with_unread, PerShard(_of_shard), unread)

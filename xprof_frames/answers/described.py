@@ -11,13 +11,14 @@ from xprof_frames.model import step_windows
 from xprof_frames.model.states import PARTS
 
 DEVICE = ["run", "host", "device"]
-# One run of a program is no sign that the rest of the trace matters less.
-HAS_STEADY_LOOP = (pl.col("steady_steps") > (pl.col("source") == "module")).fill_null(False)
+# Where steps are only runs of a module, a single one is no sign that the rest of the trace matters less.
+_LEAST_STEADY_STEPS = pl.when(source="module").then(2).otherwise(1)
+HAS_STEADY_LOOP = (pl.col("steady_steps") >= _LEAST_STEADY_STEPS).fill_null(False)
 TIMES = ["total_time_ps", *PARTS, "offload_wait_ps"]
 
 
 def described(plan: Plan) -> Plan:
-    """The plan, on that part of each run."""
+    """The plan, on the steady steps of each run that has a loop, and on all of any other run."""
 
     def on_steady_steps(of_steps: pl.DataFrame) -> Plan:
         looping = frozenset(of_steps.filter(HAS_STEADY_LOOP)["run"])
@@ -50,7 +51,7 @@ def _on_devices(rows: pl.DataFrame, counted: pl.DataFrame) -> pl.DataFrame:
 
 
 def idle_by_cause() -> Plan:
-    """Their idle `time_ps` by `cause` and `subject`."""
+    """The idle `time_ps` of the devices that stand for their run, by `cause` and `subject`."""
     return Combined(
         _on_devices, described(idle_causes.plan(["host", "device", "cause", "subject"])), devices()
     )

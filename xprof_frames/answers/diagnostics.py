@@ -24,21 +24,19 @@ _COLUMNS = {
 def _of_shard(shard: Shard, saturated: tuple[tuple[str, str], ...]) -> pl.DataFrame:
     ran = totals.totals(shard.whole, "device", ["program_id"]).select("run", "host", "program_id").unique()
     of_programs = programs.problems(shard, ran.drop_nulls().join(shard.names, on=["run", "host"]))
-    rows = [
-        (host.run, host.name, host.file, *astuple(problem))
-        for key, host in enumerate(shard.hosts)
-        for problem in (
-            *checks.problems(host),
-            *of_programs[key],
-            *[_SATURATED] * ((host.run, host.name) in saturated),
-        )
-    ]
+    rows = []
+    for key, host in enumerate(shard.hosts):
+        problems = [*checks.problems(host), *of_programs[key]]
+        if (host.run, host.name) in saturated:
+            problems.append(_SATURATED)
+        rows += [(host.run, host.name, host.file, *astuple(problem)) for problem in problems]
     return pl.concat(
         [pl.DataFrame(rows, _COLUMNS, orient="row"), losses.problems(shard).select(list(_COLUMNS))]
     )
 
 
 def plan(shards: Shards) -> Plan:
+    # A sum over a whole run is reported once, under the run's last host.
     runs = by_run(shards.hosts).items()
     saturated = tuple(
         (name, hosts[-1].name) for name, hosts in runs if sum(map(checks.total_duration, hosts)) > INT64_MAX
@@ -47,7 +45,7 @@ def plan(shards: Shards) -> Plan:
 
 
 def table(shards: Shards, unread: pl.DataFrame) -> pl.LazyFrame:
-    """`unread` has the rows of files that were skipped."""
+    """The diagnostics of these hosts, and then `unread`: those of the files that were skipped."""
     found = lazy.scan(
         shards, DIAGNOSTICS.schema, lambda some, _: [lazy.part_of(run(some, plan(some)))], "run"
     )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from xprof_frames.arrays import INT64_MAX
 from xprof_frames.edit import sql_text
 from xprof_frames.errors import UsageError, import_optional, unknown
 
@@ -13,11 +14,10 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
 _INSTALL = "'xprof-frames[duckdb]'"
-_LARGEST = 2**63 - 1
 
 
 def connect(names: Collection[str], table: Callable[[str], pl.LazyFrame]) -> "DuckDBPyConnection":
-    """DuckDB collects a LazyFrame anew for each scan, with the scan's columns and conditions."""
+    """A connection with a view of each table. A scan computes only the columns and rows that it needs."""
     connection: DuckDBPyConnection = import_optional("duckdb", _INSTALL).connect(
         config={"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     )
@@ -27,13 +27,14 @@ def connect(names: Collection[str], table: Callable[[str], pl.LazyFrame]) -> "Du
     return connection
 
 
-def _plain(token: sql_text.Token) -> sql_text.Token:
-    """DuckDB would take `1ms` for a 32-bit integer, in which `5 * 1ms` overflows."""
-    is_whole = token.kind == "time" and token.text.isdigit() and int(token.text) <= _LARGEST
+def _widened(token: sql_text.Token) -> sql_text.Token:
+    """A time as a 64-bit integer. DuckDB would take `1ms` for 32 bits, in which `5 * 1ms` overflows."""
+    is_whole = token.kind == "time" and token.text.isdigit() and int(token.text) <= INT64_MAX
     return token._replace(text=f"{token.text}::bigint") if is_whole else token
 
 
 def _one_line(error: Exception, names: Collection[str]) -> UsageError:
+    """DuckDB's error in one line."""
     if missing := re.search(r'Table with name "?(.*?)"? does not exist', str(error)):
         return unknown("table", missing[1], names)
     if "month_day_nano_interval" in str(error):
@@ -43,7 +44,7 @@ def _one_line(error: Exception, names: Collection[str]) -> UsageError:
 
 
 def _frame(result: "DuckDBPyRelation") -> pl.DataFrame:
-    """A sum of integers arrives as a decimal. As an Int64, which it usually fits, it prints with its unit."""
+    """The result, with sums of integers as Int64 where they fit. As decimals they would print unitless."""
     frame: pl.DataFrame = result.pl()
     for name, dtype in zip(frame.columns, result.types, strict=True):
         if str(dtype) == "HUGEINT":
@@ -60,7 +61,7 @@ def sql(query: str, names: Collection[str], table: Callable[[str], pl.LazyFrame]
     with connect(names, table) as connection:
         connection.execute("set enable_progress_bar = false")  # it would go to standard output
         try:
-            result = connection.sql(sql_text.text_of([_plain(token) for token in tokens]))
+            result = connection.sql(sql_text.text_of([_widened(token) for token in tokens]))
             return pl.DataFrame() if result is None else _frame(result)
         except (import_optional("duckdb", _INSTALL).Error, pl.exceptions.PolarsError, OSError) as error:
             raise _one_line(error, names) from None

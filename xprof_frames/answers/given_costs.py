@@ -11,11 +11,13 @@ import polars as pl
 
 from xprof_frames.answers.answer import Flag
 from xprof_frames.answers.runner import Combined, PerShard, Plan, summed
+from xprof_frames.arrays import nulls
 from xprof_frames.edit import sql_text
 from xprof_frames.errors import UsageError, expect, explained, listing, require
 from xprof_frames.model import ops, totals
 from xprof_frames.model.executions import DEFINITIONS
 from xprof_frames.model.shard import Shard
+from xprof_frames.names import is_pattern
 
 Amount = float | str | pl.Expr
 Costs = Mapping[str, Amount | Mapping[str, Amount]] | Sequence[str] | None
@@ -27,10 +29,11 @@ COSTS = Flag(
 _KINDS = ("flops", "bytes")
 _KIND_LABEL = re.compile(r"(?:^|[,;])\s*(flops|bytes)\s*[=:]", re.IGNORECASE)
 _MATCHED = ("name", "kernel", "long_name", "is_minor_kernel")
+_OP_NAMES = pl.col("name"), pl.col("long_name").str.extract(r'custom_call_target="([^"]*)"')
 
 
 def _dims(shapes: pl.Expr) -> pl.Expr:
-    """Of each array in the text. They are floats, so that their products cannot overflow."""
+    """The dimensions of each array in the text, as floats, so that their products cannot overflow."""
     numbers = pl.element().str.extract_all(r"\d+").cast(pl.List(pl.Float64))
     return shapes.str.extract_all(r"\[[^\]]*\]").list.eval(numbers)
 
@@ -84,6 +87,7 @@ def _expression(pattern: str, amount: object) -> pl.Expr:
 
 
 def _from_flag(text: str) -> tuple[str, Mapping[str, Amount]]:
+    """The pattern and amounts of a `--cost`, such as `my_kernel=flops=2e9,bytes=1e6`."""
     expect("each of costs", text, str, "text such as 'my_kernel=2e9'")
     pattern, _, amounts = text.partition("=")
     if not amounts.strip():
@@ -94,6 +98,7 @@ def _from_flag(text: str) -> tuple[str, Mapping[str, Amount]]:
 
 
 def parsed(costs: Costs) -> tuple[Given, ...]:
+    """Each amount of the `costs` argument, checked and in order."""
     expect("costs", costs, Mapping | list | tuple | None, "a dict from patterns to costs")
     found = []
     for pattern, cost in costs.items() if isinstance(costs, Mapping) else map(_from_flag, costs or ()):
@@ -101,10 +106,8 @@ def parsed(costs: Costs) -> tuple[Given, ...]:
         amounts = cost if isinstance(cost, Mapping) else {"flops": cost}
         if not pattern or not amounts:
             raise UsageError("each cost needs a pattern, and flops or bytes")
-        try:
-            pl.Series([""]).str.contains(pattern)
-        except pl.exceptions.PolarsError:
-            raise UsageError(f"the cost pattern {pattern!r} is no regular expression") from None
+        if not is_pattern(pattern):
+            raise UsageError(f"the cost pattern {pattern!r} is no regular expression")
         for kind, amount in amounts.items():
             require("kind of cost", kind, _KINDS)
             found.append(Given(pattern, kind, _expression(pattern, amount).meta.serialize()))
@@ -123,20 +126,16 @@ def columns(costs: Sequence[Given]) -> list[str]:
 
 
 def _matches(pattern: str, *texts: pl.Expr) -> pl.Expr:
-    """A name that is pasted whole matches too, whatever signs it holds."""
-    return pl.any_horizontal(each.str.contains(pattern) | (each == pattern) for each in texts).fill_null(
-        False
-    )
-
-
-_OF_OP = pl.col("name"), pl.col("long_name").str.extract(r'custom_call_target="([^"]*)"')
+    """Whether any text matches. A name that is pasted whole does too, whatever signs it holds."""
+    matches = (each.str.contains(pattern) | (each == pattern) for each in texts)
+    return pl.any_horizontal(matches).fill_null(False)
 
 
 def _amounts(definitions: pl.DataFrame, cost: Given) -> pl.Series:
-    """Of one occurrence of each definition, or null where the pattern does not match."""
-    matching = definitions.with_row_index().filter(_matches(cost.pattern, *_OF_OP, pl.col("kernel")))
+    """The cost of one occurrence of each definition, or null where the pattern does not match."""
+    matching = definitions.with_row_index().filter(_matches(cost.pattern, *_OP_NAMES, pl.col("kernel")))
     # An execution of an op costs once, however many kernels it has.
-    is_free = pl.col("is_minor_kernel") & _matches(cost.pattern, *_OF_OP)
+    is_free = pl.col("is_minor_kernel") & _matches(cost.pattern, *_OP_NAMES)
     amount = pl.when(is_free).then(0.0).otherwise(cost.amount.cast(pl.Float64))
     try:
         found = matching.with_columns(amount=amount)["amount"]
@@ -144,15 +143,14 @@ def _amounts(definitions: pl.DataFrame, cost: Given) -> pl.Series:
         raise UsageError(f"the cost of {cost.pattern!r}: {explained(error, _COLUMNS)}") from None
     if not found.is_between(0, math.inf, closed="left").all():
         raise UsageError(f"the cost of {cost.pattern!r} must be finite, and 0 or more")
-    return (
-        pl.Series([None], dtype=pl.Float64)
-        .new_from_index(0, len(definitions))
-        .scatter(matching["index"], found)
-    )
+    return nulls(pl.Float64, len(definitions)).scatter(matching["index"], found)
 
 
 def applied(rows: pl.DataFrame, costs: Sequence[Given]) -> pl.DataFrame:
-    """Put the costs into rows that have `columns`, `occurrences`, whole costs and `memories.COLUMNS`."""
+    """The rows, with the given costs in place of their own. The first pattern that matches wins.
+
+    The rows need `columns(costs)`, `memories.COLUMNS`, their `occurrences` and the costs of all of those.
+    """
     if not costs or rows.is_empty():
         return rows
     definitions = rows.select(**_inputs(costs))
@@ -174,7 +172,7 @@ def _candidates(shard: Shard, patterns: tuple[str, ...]) -> pl.DataFrame:
     rows = totals.totals(shard, "device", [*_MATCHED, "flops", "self_time_ps"])
     return rows.group_by(pl.col("name").str.replace(r"(\.\d+)+$", "")).agg(
         *(
-            _matches(pattern, *_OF_OP, pl.col("kernel")).sum().alias(str(number))
+            _matches(pattern, *_OP_NAMES, pl.col("kernel")).sum().alias(str(number))
             for number, pattern in enumerate(patterns)
         ),
         uncosted_ps=pl.col("self_time_ps").cast(pl.Float64).filter(pl.col("flops").is_null()).sum(),

@@ -28,7 +28,7 @@ def _largest(peaks: pl.DataFrame) -> pl.DataFrame:
 
 
 def plan() -> Plan:
-    """The largest of those in each run."""
+    """The row of `peak_memory` for the largest candidate of each run."""
     return Combined(_largest, candidates())
 
 
@@ -37,5 +37,5 @@ def _of_program(parts: pl.DataFrame, largest: pl.DataFrame) -> pl.DataFrame:
 
 
 def parts(by: Sequence[str], depth: int | None = None) -> Plan:
-    """What its peak consists of."""
+    """The groups of buffers that make up the peak of each run's largest program."""
     return Combined(_of_program, peak_memory.plan(list(by), depth), plan())

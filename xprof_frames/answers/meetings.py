@@ -1,6 +1,6 @@
 """Which executions of a collective took place together, on any hosts, and how long each member waited."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import polars as pl
 
@@ -11,15 +11,18 @@ from xprof_frames.model import arrivals
 HOST, MEETING = ["run", "host"], ["run", "meeting_id"]
 OFFSET = pl.col("clock_offset_ps").fill_null(0)
 _OFFSETS = pl.Schema({"run": pl.String, "host": pl.String, "clock_offset_ps": pl.Int64})
+# A `circle` is the devices that should meet in an op, and a `member` is one device.
 _OWN = ["circle", "member"]
+_Host = tuple[str, str]  # its run and its name
 _APART_SHARE = 0.25  # of an op's meetings; if more do not overlap in time, its groups are not as assumed
 
 
 def matched(found: pl.DataFrame) -> pl.DataFrame:
-    """Add a `turn` that executions which took place together share within their `circle`, or null.
+    """Add a `turn`, which the executions of a `circle` that took place together share. It may be null.
 
-    Each device is held against the one that saw the most. If it saw as many, its nth meets the nth,
-    whatever the clocks say. Else each meets the one that ends nearest.
+    Each device is compared with the one that ran the op most often. If it ran it as often, its nth
+    execution meets the nth, whatever the clocks say, and `is_in_order`. Else each meets the one that
+    ends nearest.
     """
     at, nth, reference = pl.col("at"), pl.int_range(pl.len()).over(_OWN), pl.col("reference")
     end = pl.col("left_ps") - OFFSET
@@ -35,8 +38,8 @@ def matched(found: pl.DataFrame) -> pl.DataFrame:
         .with_columns(near=at - reference, in_order=at - pl.col("in_order"))
         .with_columns(is_nearest=distance == distance.min().over(*_OWN, "turn_right"))
     )
-    # Two captures that are equally long may still begin at different turns. Then the nearest fit far
-    # better: they are closer, and where clocks may differ, at a steadier distance.
+    # Two captures that are equally long may still begin at different turns. That shows in the nearest
+    # executions being far closer than the nth, and, where clocks may differ, at a steadier distance.
     near, far = pl.col("near").filter("is_nearest"), pl.col("in_order")
     near_jitter, far_jitter = ((each - each.median()).abs().median() for each in (near, far))
     shares_clock = (pl.col("host") == pl.col("host_right")).first()
@@ -50,34 +53,44 @@ def matched(found: pl.DataFrame) -> pl.DataFrame:
     return ordered.with_columns(turns)
 
 
+def _chained(distances: pl.DataFrame) -> pl.DataFrame:
+    """Each host's offset from the first host that it is linked to, given how far some are ahead of others.
+
+    Hosts that never meet, as in a pipeline, are compared through those between them.
+    """
+    neighbours: dict[_Host, dict[_Host, int]] = defaultdict(dict)
+    for run, first, host, ahead in distances.sort("run", "first", "host").rows():
+        neighbours[run, first][run, host] = ahead
+        neighbours[run, host][run, first] = -ahead
+    offsets: dict[_Host, int] = {}
+    for root in sorted(neighbours):
+        if root in offsets:
+            continue
+        offsets[root], waiting = 0, deque([root])
+        while waiting:
+            host = waiting.popleft()
+            for other, ahead in neighbours[host].items():
+                if other not in offsets:
+                    offsets[other] = offsets[host] + ahead
+                    waiting.append(other)
+    return pl.DataFrame([(*host, offset) for host, offset in offsets.items()], _OFFSETS, orient="row")
+
+
 def _clock_offsets(met: pl.DataFrame) -> pl.DataFrame:
-    """A collective ends at once everywhere, so the usual distance between its ends is the clocks'."""
+    """Each host's `clock_offset_ps`. A collective ends at once everywhere, so its ends show the offsets."""
     meeting, end = ["circle", "turn"], pl.col("left_ps")
     ends = met.drop_nulls("turn").filter(pl.len().over(meeting) > 1).group_by(*meeting, *HOST).agg(end.max())
-    pairs = (
+    distances = (
         ends.sort("host")
         .with_columns(first=pl.col("host").first().over(meeting), ahead=end - end.first().over(meeting))
         .group_by("run", "first", "host")
         .agg(pl.col("ahead").median().cast(pl.Int64))
     )
-    neighbours: dict[tuple[str, str], dict[tuple[str, str], int]] = defaultdict(dict)
-    for run, first, host, distance in pairs.sort("run", "first", "host").rows():
-        neighbours[run, first][run, host], neighbours[run, host][run, first] = distance, -distance
-    # Hosts that never meet, as in a pipeline, are compared through those between them.
-    offsets: dict[tuple[str, str], int] = {}
-    for root in sorted(neighbours):
-        reached = [] if root in offsets else [root]
-        offsets.setdefault(root, 0)
-        for host in reached:
-            new = {
-                other: offsets[host] + by for other, by in neighbours[host].items() if other not in offsets
-            }
-            offsets |= new
-            reached += new
-    return pl.DataFrame([(*host, offset) for host, offset in offsets.items()], _OFFSETS, orient="row")
+    return _chained(distances)
 
 
 def _on_one_clock(found: pl.DataFrame, met: pl.DataFrame) -> pl.DataFrame:
+    """`found`, with the clock offsets that the meetings in `met` show."""
     return found.drop("clock_offset_ps").join(_clock_offsets(met), on=HOST, how="left")
 
 
@@ -91,7 +104,7 @@ def _is_refuted() -> pl.Expr:
 
 
 def _with_waits(met: pl.DataFrame) -> pl.DataFrame:
-    """A member waits for the last one to come; in a permute, only for its source and its target."""
+    """Add `wait_ps`. A member waits for the last one to come; in a permute, for its source and target."""
     came = pl.col("came")
     met = met.with_columns(came=pl.col("came_ps") - OFFSET)
     in_permutes = met.filter("is_permute").unique([*MEETING, "position"])
@@ -108,6 +121,27 @@ def _with_waits(met: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def _numbered(met: pl.DataFrame) -> pl.DataFrame:
+    """Add `meeting_id`, the number of `members`, and a `wait_note` where a wait cannot be told."""
+    holds = ~pl.col("is_refuted")
+    alone = pl.when(pl.col("turn").is_null()).then(pl.struct("member", "event_id"))
+    return (
+        met.with_columns(key=pl.struct("circle", "turn", alone=alone).rank("dense"))
+        .with_columns(
+            began=(pl.col("came_ps") - OFFSET).min().over("key"),
+            members=pl.when(holds).then(pl.len().over("key")),
+        )
+        .with_columns(
+            pl.when(holds).then("group").name.keep(),
+            meeting_id=pl.when(holds).then(pl.struct("began", "key").rank("dense").over("run") - 1),
+            wait_note=pl.when(~holds)
+            .then(pl.lit("its group is unknown"))
+            .when(pl.col("members") < pl.col("expected").fill_null(2))
+            .then(pl.lit("not all members were traced")),
+        )
+    )
+
+
 def _meetings(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
     can_meet = pl.col("has_peers") & ~pl.col("is_done")
     members = membership.with_groups(found.filter(can_meet), roster).with_columns(
@@ -115,29 +149,18 @@ def _meetings(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
     )
     met = matched(members)
     if not met["is_in_order"].all():
+        # Matching by the nearest end needs the clocks' offsets, which the matches in order show.
         met = matched(_on_one_clock(members, met.filter("is_in_order")))
     met = met.with_columns(is_refuted=_is_refuted()).with_columns(
         is_refuted=pl.col("is_refuted").mean().over("op_key") > _APART_SHARE
     )
     met = _on_one_clock(met, met.filter(~pl.col("is_refuted")))
-    holds = ~pl.col("is_refuted")
-    alone = pl.when(pl.col("turn").is_null()).then(pl.struct("member", "event_id"))
-    met = met.with_columns(key=pl.struct("circle", "turn", alone=alone).rank("dense"))
-    began = (pl.col("came_ps") - OFFSET).min().over("key")
-    met = met.with_columns(began=began, members=pl.when(holds).then(pl.len().over("key"))).with_columns(
-        pl.when(holds).then("group").name.keep(),
-        meeting_id=pl.when(holds).then(pl.struct("began", "key").rank("dense").over("run") - 1),
-        wait_note=pl.when(~holds)
-        .then(pl.lit("its group is unknown"))
-        .when(pl.col("members") < pl.col("expected").fill_null(2))
-        .then(pl.lit("not all members were traced")),
-    )
     others = found.filter(~can_meet).with_columns(
         wait_note=pl.when("is_done")
         .then(pl.lit("its start was not traced"))
         .otherwise(pl.lit("its peers are unknown"))
     )
-    return pl.concat([_with_waits(met), others], how="diagonal")
+    return pl.concat([_with_waits(_numbered(met)), others], how="diagonal")
 
 
 def plan() -> Plan:

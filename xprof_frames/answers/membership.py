@@ -12,8 +12,8 @@ _SPELLINGS = pl.Schema(
         "replica_groups": pl.String,
         "group_shape": pl.String,
         "mesh_axis": pl.String,
-        "groups": pl.Int64,
-        "ids": pl.Int64,
+        "groups": pl.Int64,  # how many it lists
+        "ids": pl.Int64,  # one more than the highest id that it lists
         "is_permute": pl.Boolean,
     }
 )
@@ -41,7 +41,7 @@ def _numbered(roster: pl.DataFrame) -> pl.DataFrame:
 
 
 def _tables(spellings: pl.Series) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
-    """A row per spelling, per device that it lists, and per pair of a permute."""
+    """The parsed texts of replica groups: a row per text, per device that it lists, and per permuted pair."""
     parsed = {text: each for text in spellings if (each := replica_groups.parse(text))}
     whole = [
         (
@@ -68,32 +68,36 @@ def _tables(spellings: pl.Series) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFr
     )
 
 
-def with_groups(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
-    """Add `group`, what describes it, and a `circle` that the devices which should meet in an op share.
-
-    A device's `position` is the id by which the groups list it. Where the trace cannot tell that, it has
-    no `group`. Its host's devices are still split as the first ids are, since hosts are laid out alike.
-    """
-    members = found.select(*OP, "host", "device", "replica_groups").unique([*OP, "host", "device"])
-    spellings, listed, pairs = _tables(members.unique("groups_key").sort("groups_key")["replica_groups"])
+def _position() -> pl.Expr:
+    """The id by which an op's groups list a device, or null where the trace cannot tell."""
     ids, taking_part = pl.col("ids"), pl.len().over(OP)
-    position = (
+    return (
         pl.when((taking_part == ids) | (pl.col("is_permute") & (taking_part > ids)))
-        .then(pl.col("rank").rank("ordinal").over(OP).cast(pl.Int64) - 1)
+        .then(pl.col("rank").rank("ordinal").over(OP).cast(pl.Int64) - 1)  # all of the op's were traced
         .when(pl.col("traced") == ids)
-        .then("rank")
+        .then("rank")  # all of the job's were
         .when(pl.col("global_id").max().over(OP) < ids)
         .then("global_id")
         .when((pl.col("groups") == 1) & (taking_part < ids))
         .then(0)  # any member of the only group will do
     )
-    is_placed, spelled = pl.col("is_placed"), "replica_groups"
+
+
+def with_groups(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
+    """Add `group`, what describes it, and a `circle` that the devices which should meet in an op share.
+
+    A device whose `_position` is unknown has no `group`. The devices of its host still form circles as the
+    first ids do, since hosts are laid out alike.
+    """
+    members = found.select(*OP, "host", "device", "replica_groups").unique([*OP, "host", "device"])
+    spellings, listed, pairs = _tables(members.unique("groups_key").sort("groups_key")["replica_groups"])
+    ids, is_placed, spelled = pl.col("ids"), pl.col("is_placed"), "replica_groups"
     sources = pairs.select(spelled, "source", position="target").unique([spelled, "position"], keep="first")
     targets = pairs.select(spelled, "target", position="source").unique([spelled, "position"], keep="first")
     members = (
         members.join(_numbered(roster), on=DEVICE, how="left")
         .join(spellings, on=spelled, how="left")
-        .with_columns(position=position)
+        .with_columns(position=_position())
         .with_columns(
             pl.col("position").fill_null(pl.col("rank_on_host") % ids),
             is_placed=pl.col("position").is_not_null(),

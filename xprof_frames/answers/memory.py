@@ -50,6 +50,7 @@ _TEXTS = ["allocator_name", "tf_op", "shape"]
 
 
 def _allocator() -> pl.Expr:
+    """An allocator's name or else its device, or both where several devices use one name."""
     name, number = pl.col("allocator_name"), pl.coalesce("index_on_host", "device_ordinal")
     device = "TPU:" + number.cast(pl.String)
     is_shared = (number.min() < number.max()).over("host_key", "allocator_name")
@@ -57,6 +58,7 @@ def _allocator() -> pl.Expr:
 
 
 def _recorded(stat: str) -> pl.Expr:
+    """The stat's text, or null where it is a placeholder."""
     return pl.when(~pl.col(stat).is_in(["", "(null)"])).then(stat)
 
 

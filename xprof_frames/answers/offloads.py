@@ -59,6 +59,8 @@ def _offloads(shard: Shard) -> pl.DataFrame:
         launch_end_ps="end_ps",
     )
     start, end = pl.col("start_ps"), pl.col("end_ps")
+    # A launch with no done op blocks the TensorCore, if it lasts to the end of the execution.
+    blocked = pl.when(pl.col("launch_end_ps") >= end).then(end - pl.max_horizontal(start, "launch_start_ps"))
     found = (
         executions.join(times, on="event_id", how="left")
         .with_columns(pl.col("sparsecore_time_ps").fill_null(0))
@@ -74,11 +76,7 @@ def _offloads(shard: Shard) -> pl.DataFrame:
             .otherwise(pl.lit("matched")),
             duration_ps=end - start,
             launch_delay_ps=start - pl.col("launch_start_ps"),
-            tensorcore_wait_ps=pl.col("wait").fill_null(
-                pl.when(pl.col("launch_end_ps") >= end)
-                .then(end - pl.max_horizontal(start, "launch_start_ps"))
-                .clip(0)
-            ),
+            tensorcore_wait_ps=pl.col("wait").fill_null(blocked.clip(0)),
         )
         .sort("host_key", "chip", pl.coalesce("launch_start_ps", start), "core", "event_id")
     )

@@ -31,6 +31,7 @@ OVERLAP = Table(
 
 
 def of_devices(shard: Shard) -> pl.DataFrame:
+    """The columns of `OVERLAP` for each device, and whether it `is_helper`."""
     found = devices.labelled(shard, states.split(shard, states.spans(shard)), "is_helper")
     found = found.with_columns(offload_wait(shard, found))
     for activity in ("collective", "copy"):

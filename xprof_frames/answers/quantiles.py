@@ -8,12 +8,13 @@ import polars as pl
 from xprof_frames.answers.runner import After, Combined, PerShard, Plan, summed
 from xprof_frames.model.shard import Shard
 
+# On a log scale, with 512 buckets to each doubling.
 _BUCKET = ((pl.col("value") + 1).log(2) * 512).cast(pl.Int32)
 _COUNT = pl.len().cast(pl.Int64)
 
 
 class _Sent:
-    """A frame as the argument of a query."""
+    """A frame as the argument of a query. Arguments must hash, which a frame does not."""
 
     def __init__(self, frame: pl.DataFrame) -> None:
         self.frame = frame
@@ -26,6 +27,7 @@ def _histogram(shard: Shard, values: Callable[..., pl.DataFrame], *arguments: An
 def _within(
     shard: Shard, wanted: _Sent, values: Callable[..., pl.DataFrame], *arguments: Any
 ) -> pl.DataFrame:
+    """How often each value occurs in the wanted buckets."""
     found = values(shard, *arguments).with_columns(bucket=_BUCKET)
     return found.join(wanted.frame, on=["group", "bucket"], how="semi").group_by(pl.all()).agg(count=_COUNT)
 

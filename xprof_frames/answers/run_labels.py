@@ -14,11 +14,13 @@ def _parts(file: str | None) -> list[str]:
 
 
 def labels(runs: pl.DataFrame, least_folders: int = 0) -> list[str]:
-    """For rows of `runs`: the name, after as many folders as tell the logdirs apart if it is a timestamp."""
+    """A label for each row of `runs`. A timestamp follows as many folders as tell the logdirs apart."""
     folders = [_parts(file)[:-1] for file in runs["files"].list.first()]
     logdirs = {tuple(folder[:-1]) for folder in folders}
-    depth = max(least_folders, int(len(logdirs) > 1))
-    while depth and len({logdir[-depth:] for logdir in logdirs}) < len(logdirs):
+    depth = least_folders
+    if len(logdirs) > 1:
+        depth = max(depth, 1)
+    while len({logdir[-depth:] for logdir in logdirs}) < len(logdirs):
         depth += 1
     paths = ["/".join(folder[-depth - 1 :]) for folder in folders]
     return [

@@ -15,6 +15,7 @@ def _execute(query: str, tables: Mapping[str, pl.LazyFrame]) -> pl.LazyFrame:
 
 
 def _raise_on_overflow(check: pl.LazyFrame) -> None:
+    """Run the checking form of a query, only to see whether it overflows."""
     try:
         check.select(pl.all().null_count()).collect(engine="streaming")
     except pl.exceptions.PolarsError as error:
@@ -25,13 +26,14 @@ def _raise_on_overflow(check: pl.LazyFrame) -> None:
 
 def _without_overflow(tokens: list[sql_text.Token], tables: Mapping[str, pl.LazyFrame]) -> pl.LazyFrame:
     """The query's result, computed in wide integers, in the types that Polars gives it as it stands."""
+    as_typed = sql_text.text_of(tokens)
     empty = {name: pl.LazyFrame(schema=frame.collect_schema()) for name, frame in tables.items()}
-    # Of arithmetic on constants, only a run tells the type.
-    schema = _execute(sql_text.text_of(tokens), empty).collect().schema
+    # Polars tells the type of arithmetic on constants only by running it.
+    schema = _execute(as_typed, empty).collect().schema
 
     def narrowed(query: str, frames: Mapping[str, pl.LazyFrame]) -> pl.LazyFrame:
         result = _execute(query, frames)
-        if query == sql_text.text_of(tokens):
+        if query == as_typed:
             return result
         return result.select(
             pl.nth(n).cast(dtype).alias(name) for n, (name, dtype) in enumerate(schema.items())
@@ -50,22 +52,21 @@ def sql(
     frames: Mapping[str, Any],
     lazy: bool,
 ) -> pl.DataFrame | pl.LazyFrame:
-    """Each word that names a table is offered as one. They are lazy, so an unused one is never computed."""
+    """The result of a query over the tables with these `names`, and over the caller's `frames`."""
     expect("a query", query, str, "text")
     if not (tokens := sql_text.tokens_of(query)):
         raise UsageError("the query is empty")
+    # Each word that names a table is offered as one. They are lazy, so an unused one is never computed.
     words = names if tokens[0].key == "show" else set(re.findall(r"\w+", query))
     known = {word: table(word.lower()) for word in words if word.lower() in names}
     for name, frame in frames.items():
-        known[name] = (
-            frame if isinstance(frame, pl.DataFrame | pl.LazyFrame) else pl.DataFrame(frame)
-        ).lazy()
+        is_polars = isinstance(frame, pl.DataFrame | pl.LazyFrame)
+        known[name] = frame.lazy() if is_polars else pl.DataFrame(frame).lazy()
     try:
         result = _without_overflow(tokens, known)
         return result if lazy else result.collect()
     except pl.exceptions.PolarsError as error:
         if missing := re.search(r"relation '(.*?)' was not found", str(error)):
             raise unknown("table", missing[1], [*names, *frames]) from None
-        raise explained(
-            error, [name for frame in known.values() for name in frame.collect_schema()]
-        ) from None
+        columns = [name for frame in known.values() for name in frame.collect_schema()]
+        raise explained(error, columns) from None

@@ -58,6 +58,7 @@ _KEYS = ["run", "host", "event_id"]
 
 
 def _part(shard: Shard, meetings_of: Callable[[frozenset[str]], pl.DataFrame]) -> lazy.Part:
+    """A shard's transfers. Sizes and meetings are computed only if a query asks for their columns."""
     found = devices.labelled(shard, arrivals.measured(shard))
 
     @functools.cache
