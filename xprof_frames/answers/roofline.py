@@ -70,7 +70,11 @@ def _of_shard(
     peak_bytes_per_s: float | None,
     costs: tuple[Given, ...],
 ) -> pl.DataFrame:
-    """The sums of each group. A cost over its peak is a least time, whose rate is a share of that peak."""
+    """The sums from which each group's rates follow.
+
+    A cost divided by its peak is the least time that the op could take. That over the time that it took
+    is its share of the peak, so shares add up as rates do.
+    """
     further = ["matmul_type", *memories.COLUMNS, *given_costs.columns(costs)]
     rows = op_metrics.keyed_totals(shard, keys, "device", depth, further).collect(engine="in-memory")
     peaks = hardware.hardware(shard.whole).select("run", "host", *PEAKS)

@@ -51,6 +51,8 @@ def _step_times(shard: Shard, each_step: bool) -> pl.DataFrame:
     period, duration = pl.col("period_ps"), pl.col("duration_ps")
     usual_gap = (period - duration).filter("is_steady").median().over("device_key").cast(pl.Int64)
     found = step_windows.windows(shard).lazy().filter(~pl.col("is_helper"), pl.col("device").is_not_null())
+    time: pl.Expr
+    remark: pl.Expr
     if each_step:
         basis = pl.lit(_PERIODS)
         time = pl.when(~pl.col("is_cut_off")).then(pl.coalesce(period, duration + usual_gap, duration))
