@@ -276,7 +276,7 @@ def test_a_diff_starts_with_where_the_step_time_went(store, capsys):
     assert cli.main(["diff", str(store), "--base-run", "healthy", "--run", "input_bound"]) == 0
     _, whole, first, *_ = capsys.readouterr().out.splitlines()
     assert whole.startswith("mean step time") and "49.0 ms" in whole and "idle: input" in first
-    with pytest.raises(xf.UsageError, match="no steps has none"):
+    with pytest.raises(xf.UsageError, match="the new run 'no steps' has none"):
         xf.diff(base, xf.scan(store).filter(run="no steps"), by="cause")
 
 
