@@ -1,5 +1,7 @@
 """Small files are converted together, and stored as if each had been alone."""
 
+from pathlib import Path
+
 import polars as pl
 import pytest
 
@@ -7,21 +9,21 @@ import xprof_frames as xf
 from tests import spaces
 from tests.test_reading import put
 from tests.test_store import small
-from xprof_frames.store import parts, updating
+from xprof_frames.store import parts, storing
 
 
 @pytest.fixture
 def batch_sizes(monkeypatch):
-    """Of the hosts that shared their queries, on a machine with one thread."""
-    sizes, derived_together = [], parts.derived_together
+    """The number of hosts in each batch of several, on a machine with one thread."""
+    sizes, write = [], parts.write
 
-    def counting(hosts):
-        found = derived_together(hosts)
-        sizes.append(len(hosts))
-        return found
+    def counting(hosts, folders):
+        if len(hosts) > 1:
+            sizes.append(len(hosts))
+        return write(hosts, folders)
 
     monkeypatch.setattr(pl, "thread_pool_size", lambda: 1)
-    monkeypatch.setattr(parts, "derived_together", counting)
+    monkeypatch.setattr(parts, "write", counting)
     return sizes
 
 
@@ -32,9 +34,23 @@ def contents(store):
 def test_together_they_give_the_files_that_they_give_alone(tmp_path, batch_sizes, monkeypatch):
     xf.convert(spaces.SAMPLES, tmp_path / "together", as_run="all")
     assert batch_sizes == [5]
-    monkeypatch.setattr(updating, "_TOGETHER", 1)
+    monkeypatch.setattr(storing, "_TOGETHER", 1)
     xf.convert(spaces.SAMPLES, tmp_path / "alone", as_run="all")
     assert batch_sizes == [5]
+    assert contents(tmp_path / "together") == contents(tmp_path / "alone")
+
+
+@pytest.mark.parametrize("row_group", [1 << 19, 1 << 10])
+def test_hosts_with_the_same_columns_get_their_own_rows(tmp_path, batch_sizes, monkeypatch, row_group):
+    monkeypatch.setattr(parts, "_MOST_GROUP_ROWS", row_group)
+    samples = {Path(file).parent.name: Path(file) for file in spaces.SAMPLES}
+    tpus = ["synthetic_tpu", "synthetic_tpu_slower"]
+    for number, name in enumerate([*tpus, "synthetic_gpu", *tpus]):
+        put(tmp_path / f"logs/r{number}/h{number}.xplane.pb.gz", samples[name].read_bytes())
+    xf.convert(tmp_path / "logs", tmp_path / "together")
+    assert batch_sizes == [5]
+    monkeypatch.setattr(storing, "_TOGETHER", 1)
+    xf.convert(tmp_path / "logs", tmp_path / "alone")
     assert contents(tmp_path / "together") == contents(tmp_path / "alone")
 
 

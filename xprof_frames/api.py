@@ -17,7 +17,7 @@ import polars as pl
 
 from xprof_frames.answers.runner import Plan, run
 from xprof_frames.errors import UsageError, expect, import_optional, require
-from xprof_frames.files import sources
+from xprof_frames.files import folders, naming, sources
 from xprof_frames.files.locations import Location, PathLike
 from xprof_frames.files.sources import Source
 from xprof_frames.limits import Limits
@@ -167,7 +167,7 @@ def capture(logdir: PathLike | None = None, *, python_tracer: bool = False) -> I
             if files := Location.of(scratch).files():  # none, if the profiler did not start
                 if logdir:
                     files = captures.keep(files, Location.of(logdir), started, jax.process_index())
-                own = [str(file) for file in files if sources.is_profile_name(file.parts[-1])]
+                own = [str(file) for file in files if naming.is_profile_name(file.parts[-1])]
                 captured = read(own, as_run=None if logdir else "capture")
                 profile._shards, profile._history = captured._shards, captured._history
 
@@ -280,7 +280,7 @@ def map_profiles(
 
     require("on_error", on_error, _BATCH_ON_ERROR)
     work = partial(_on_profile, function)
-    if isinstance(source, str | os.PathLike) and sources.is_store(Location.of(source, filesystem)):
+    if isinstance(source, str | os.PathLike) and folders.is_store(Location.of(source, filesystem)):
         if as_run:
             raise UsageError(f"{source} is a store, whose runs keep their names; leave out as_run")
         stored = scan(source, filesystem=filesystem, limits=limits)

@@ -11,7 +11,7 @@ import polars as pl
 from xprof_frames.batch.executors import run_all
 from xprof_frames.batch.stacking import stack
 from xprof_frames.errors import FileError, UsageError, XprofFramesError
-from xprof_frames.files import sources
+from xprof_frames.files import naming
 from xprof_frames.files.sources import Input
 from xprof_frames.formats.space import Space
 from xprof_frames.limits import Limits
@@ -62,7 +62,7 @@ def _names(source: Input | Host) -> tuple[str, str | None]:
     """The host's name before it is read, and its file."""
     if isinstance(source, Host):
         return source.name, source.file
-    return source.stem or sources.UNNAMED_HOST, source.label
+    return source.stem or naming.UNNAMED_HOST, source.label
 
 
 def map_hosts(
@@ -83,7 +83,7 @@ def map_hosts(
     wanted: dict[str, list[str]] = {}
     for each, (_, result, _) in zip(inputs, outcomes, strict=True):
         wanted.setdefault(each.run, []).append(result.host if result else _names(each)[0])
-    names = {run: iter(sources.distinct_names(hosts)) for run, hosts in wanted.items()}
+    names = {run: iter(naming.distinct_names(hosts)) for run, hosts in wanted.items()}
     frames, failures = [pl.DataFrame(schema=_PLACE)], []
     for each, (_, result, cause) in zip(inputs, outcomes, strict=True):
         host = next(names[each.run])

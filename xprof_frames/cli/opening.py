@@ -7,8 +7,8 @@ from dataclasses import fields
 
 from xprof_frames import api
 from xprof_frames.errors import UsageError, require
+from xprof_frames.files.folders import is_store
 from xprof_frames.files.locations import Location
-from xprof_frames.files.sources import is_store
 from xprof_frames.limits import Limits
 from xprof_frames.profile import Profile
 

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from xprof_frames.errors import warn
-from xprof_frames.files.sources import UNNAMED_HOST
+from xprof_frames.files.naming import UNNAMED_HOST
 from xprof_frames.formats.space import Stats
 from xprof_frames.hlo.module import is_hlo_proto
 from xprof_frames.model.history import machine_names

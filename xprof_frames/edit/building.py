@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.errors import UsageError
-from xprof_frames.files import sources
+from xprof_frames.files import naming
 from xprof_frames.formats import load
 from xprof_frames.formats.space import (
     DECLARED_STATS,
@@ -26,8 +26,8 @@ from xprof_frames.model.schema import conform
 from xprof_frames.model.stat_columns import column_name, is_selector, stat_from
 
 _DEFAULTS = {
-    "run": sources.UNNAMED_RUN,
-    "host": sources.UNNAMED_HOST,
+    "run": naming.UNNAMED_RUN,
+    "host": naming.UNNAMED_HOST,
     "plane": layout.HOST_PLANE,
     "line": None,
     "long_name": None,

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 
-from xprof_frames.files import sources
+from xprof_frames.files import naming
 from xprof_frames.files.locations import Location
 
 _RUN_FORMAT, _RUN_NAME = "%Y_%m_%d_%H_%M_%S", r"\d{4}(_\d\d){5}(-\d+)?"
@@ -29,7 +29,7 @@ def keep(
     taken = {run for run, name in present if name in names}
     since = time.strftime(_RUN_FORMAT, started)
     shared = [run for run, _ in present if re.fullmatch(_RUN_NAME, run) and run >= since and run not in taken]
-    run = min(shared, default=sources.distinct_names([*taken, files[0].parts[-2]])[-1])
+    run = min(shared, default=naming.free_name(files[0].parts[-2], taken))
     copies = [runs / run / name for name in names]
     for file, copy in zip(files, copies, strict=True):
         copy.write(bytes(file.read()))

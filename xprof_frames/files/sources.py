@@ -1,18 +1,16 @@
 """From what a caller names to a list of inputs, each with its run and its host's name."""
 
 import contextlib
-import glob
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import IO, Any, Protocol, runtime_checkable
 
 from xprof_frames.errors import FileError, UsageError
-from xprof_frames.files import archives, compiled, local, programs
+from xprof_frames.files import archives, compiled, folders, local, naming
 from xprof_frames.files.locations import Location, PathLike
+from xprof_frames.files.naming import PERFETTO_STEM, is_profile_name, is_trace_name
 from xprof_frames.limits import Limits
 
 
@@ -34,16 +32,7 @@ class _Message(Protocol):
 _One = PathLike | bytes | bytearray | memoryview | IO[bytes] | _Message | _Compiled
 Source = _One | Iterable[_One]
 
-STORE_MARKER = "xprof_frames_store.json"
-UNNAMED_RUN, UNNAMED_HOST = "profile", "host"
-_PROFILE_SUFFIX = re.compile(r"\.xplane\.(pb|riegeli)(\.gz)?$", re.I)
-_TRACE_NAME = re.compile(r"(^|[._])trace\.json(\.gz)?$", re.I)
-PERFETTO_STEM = "perfetto_trace"
-_ANY_SUFFIX = re.compile(
-    r"(\.trace(?=\.json)|\.xplane|(\.\w*after_optimizations)?\.hlo(_proto)?(?=\.pb))?"
-    r"(\.pb|\.riegeli|\.json)?(\.gz)?$",
-    re.I,
-)
+SMALL_BYTES = 1 << 20  # smaller files are decoded together
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -56,7 +45,7 @@ class Input:
     stem: str | None = None  # the file's name without its suffixes
     folder: tuple[str, ...] = ()
     name_depth: int = 1  # how many of the last folders name the run
-    run: str = UNNAMED_RUN
+    run: str = naming.UNNAMED_RUN
     origin: str | None = None  # the whole path
 
     def read(self) -> memoryview:
@@ -71,6 +60,10 @@ class Input:
             return self.content.size
         is_plain = not self.content.filesystem and os.path.isfile(self.content.path)
         return os.path.getsize(self.content.path) if is_plain else None
+
+    @property
+    def is_small(self) -> bool:
+        return 0 < (self.size or 0) < SMALL_BYTES
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[memoryview | local.LargeFile]:
@@ -156,18 +149,12 @@ def _expand(source: Any, filesystem: Any, limits: Limits) -> Iterator[Input]:
         )
 
 
-def _chosen(folder: Location, files: Sequence[Location]) -> list[Location]:
-    profiles = files_to_read(files)
-    if not profiles:
-        raise FileError(folder, _why_no_profiles(files))
-    return profiles
-
-
 def _expand_file(file: Location, source: Location | None, limits: Limits) -> list[Input]:
     if not archives.is_archive(file):
         return [_file(file, source)]
     return [
-        _file(each, source or archives.Member.at(file)) for each in archives.profiles(file, _chosen, limits)
+        _file(each, source or archives.Member.at(file))
+        for each in archives.profiles(file, folders.chosen, limits)
     ]
 
 
@@ -176,42 +163,15 @@ def _expand_path(location: Location, limits: Limits) -> Iterator[Input]:
     if kind == "file":
         yield from _expand_file(location, None, limits)
     elif kind == "folder":
-        yield from (_file(file, location) for file in _chosen(location, location.files()))
+        yield from (_file(file, location) for file in folders.chosen(location, location.files()))
     elif wildcard := _WILDCARD.search(location.path):
         base = replace(location, path=os.path.dirname(location.path[: wildcard.start()]) or ".")
-        files = _matches(location, base)
+        files = folders.matches(location, base)
         if not files:
             raise FileError(location, "no such file or folder, and no profile matches it as a pattern")
         yield from (each for file in files for each in _expand_file(file, base, limits))
     else:
         raise FileError(location, "no such file or folder")
-
-
-def is_store(location: Location) -> bool:
-    return location.kind() == "folder" and (location / STORE_MARKER).kind() is not None
-
-
-def is_profile_name(name: str) -> bool:
-    return bool(_PROFILE_SUFFIX.search(name)) and not name.startswith("._")  # macOS leaves such twins
-
-
-def is_trace_name(name: str) -> bool:
-    return bool(_TRACE_NAME.search(name)) and not name.startswith("._")
-
-
-def is_poorer(origin: str, other: str) -> bool:
-    """Of two files of one capture, whether the first is a JSON trace and the second an XSpace."""
-    return is_trace_name(os.path.basename(origin)) and is_profile_name(os.path.basename(other))
-
-
-def files_to_read(files: Sequence[Location]) -> list[Location]:
-    """Of the files below a folder: its XSpaces, or else its JSON traces, or else its programs."""
-    return _captures(files) or programs.final_protos(files)
-
-
-def _captures(files: Sequence[Location]) -> list[Location]:
-    xspaces = [file for file in files if is_profile_name(file.parts[-1])]
-    return xspaces or [file for file in files if is_trace_name(file.parts[-1])]
 
 
 def trace_beside(source: Input) -> str | None:
@@ -224,81 +184,18 @@ def trace_beside(source: Input) -> str | None:
     return next((name for name in names if (folder / name).kind() == "file"), None)
 
 
-def _why_no_profiles(files: Sequence[Location]) -> str:
-    names = [file.parts[-1] for file in files]
-    if STORE_MARKER in names:
-        return "holds a store and no profiles; open a store with scan()"
-    if any(map(programs.is_dumped, names)):
-        return "is an XLA dump with no *.hlo.pb file; add --xla_dump_hlo_as_proto to XLA_FLAGS and dump again"
-    return "holds no *.xplane.pb or *.xplane.riegeli file, and no *.trace.json.gz"
-
-
-def _matches(pattern: Location, base: Location) -> list[Location]:
-    """The profiles that match or lie in a folder that does; failing those, programs and any other match."""
-    if pattern.filesystem:
-        every = base.files()
-        direct = [file for file in every if _fits(file.parts, pattern.parts)]
-        below = [file for file in every if _fits(file.parts, (*pattern.parts, "**"))]
-    else:
-        found = [Location(path) for path in sorted(glob.glob(pattern.path, recursive=True))]
-        direct = [each for each in found if each.kind() == "file"]
-        below = [file for each in found for file in (each.files() if each.kind() == "folder" else [each])]
-    if profiles := _captures(below):
-        return profiles
-    others = [file for file in direct if not programs.is_dumped(file.parts[-1])]
-    return [*programs.final_protos(below), *others] or direct
-
-
-def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    if not pattern:
-        return not parts
-    if pattern[0] == "**":
-        return any(_fits(parts[skip:], pattern[1:]) for skip in range(len(parts) + 1))
-    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
-
-
-def _text(name: str) -> str:
-    """File names need not be UTF-8, and columns must be."""
-    return os.fsencode(name).decode(errors="replace")
-
-
-def _without_plugin_folders(parts: Sequence[str]) -> tuple[str, ...]:
-    path = re.sub(r"/plugins(/profile)?/$|/plugins/profile/", "/", "/".join(["", *map(_text, parts), ""]))
-    return tuple(filter(None, path.split("/")))
-
-
 def _file(file: Location, source: Location | None) -> Input:
-    folder = _without_plugin_folders(file.parts[:-1])
-    depth = len(folder) - len(_without_plugin_folders(source.parts)) if source else 1
-    stem = _ANY_SUFFIX.sub("", _text(file.parts[-1]), count=1)
-    return Input(
-        file.absolute, _text(str(file)), stem or None, folder, max(depth, 1), origin=str(file.absolute)
-    )
+    """`source` is the folder that the caller named. The path below it names the run."""
+    *parents, name = file.parts
+    folder = naming.without_plugin_folders(parents)
+    depth = len(folder) - len(naming.without_plugin_folders(source.parts)) if source else 1
+    label, whole = naming.as_text(str(file)), file.absolute
+    return Input(whole, label, naming.stem_of(name), folder, max(depth, 1), origin=str(whole))
 
 
 def _name_runs(inputs: list[Input]) -> list[Input]:
     depths: dict[tuple[str, ...], int] = {}
     for each in inputs:
         depths.setdefault(each.folder, each.name_depth)
-    while True:
-        names = {folder: "/".join(folder[-depth:]) or UNNAMED_RUN for folder, depth in depths.items()}
-        uses = Counter(names.values())
-        clashing = [folder for folder in depths if uses[names[folder]] > 1 and depths[folder] < len(folder)]
-        if not clashing:
-            return [replace(each, run=names[each.folder]) for each in inputs]
-        for folder in clashing:
-            depths[folder] += 1
-
-
-def distinct_names(names: Iterable[str]) -> list[str]:
-    """`a`, `a`, `a` become `a`, `a-2`, `a-3`, avoiding names that are in use."""
-    wanted = list(names)
-    taken, uses = set(wanted), Counter[str]()
-    for position, name in enumerate(wanted):
-        uses[name] += 1
-        if uses[name] > 1:
-            while f"{name}-{uses[name]}" in taken:
-                uses[name] += 1
-            wanted[position] = f"{name}-{uses[name]}"
-            taken.add(wanted[position])
-    return wanted
+    names = naming.run_names(depths)
+    return [replace(each, run=names[each.folder]) for each in inputs]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import polars as pl
 
 from xprof_frames.errors import BadDataError, FileError, require, warn
-from xprof_frames.files import sources
+from xprof_frames.files import naming, sources
 from xprof_frames.files.sources import Input
 from xprof_frames.formats import damage, load
 from xprof_frames.formats.space import Space
@@ -17,7 +17,7 @@ from xprof_frames.model.host import Host, Memory, by_run
 from xprof_frames.units import printable
 
 ON_ERROR = ("raise", "skip", "salvage")
-_SMALL_BYTES, _TOGETHER = 1 << 20, 64
+_TOGETHER = 64
 
 
 def read_host(source: Input, limits: Limits, on_error: str = "raise", data: memoryview | None = None) -> Host:
@@ -33,11 +33,11 @@ def read_host(source: Input, limits: Limits, on_error: str = "raise", data: memo
         raise FileError(source.label, f"{error}{advice}") from None
     except MemoryError:
         raise FileError(source.label, "does not fit in memory") from None
-    return _host(source, space, limits)
+    return host_of(source, space, limits)
 
 
-def _host(source: Input, space: Space, limits: Limits) -> Host:
-    name = source.stem or next(filter(None, space.hostnames), sources.UNNAMED_HOST)
+def host_of(source: Input, space: Space, limits: Limits) -> Host:
+    name = source.stem or next(filter(None, space.hostnames), naming.UNNAMED_HOST)
     return Host(source.run, name, source.label, space, source.origin, limits=limits)
 
 
@@ -46,7 +46,7 @@ def arrange(hosts: Sequence[Host]) -> list[Host]:
     arranged: list[Host] = []
     parsed = Memory()
     for _, members in sorted(by_run(hosts).items()):
-        names = sources.distinct_names(host.name for host in members)
+        names = naming.distinct_names(host.name for host in members)
         named = [
             replace(host, name=name, parsed_programs=parsed)
             for host, name in zip(members, names, strict=True)
@@ -69,14 +69,16 @@ def warn_once(trouble: Sequence[str]) -> None:
 
 def _read_small(inputs: Sequence[Input], limits: Limits) -> dict[int, Host]:
     """By position, the hosts of the small files that can be decoded together."""
-    small = [number for number, each in enumerate(inputs) if 0 < (each.size or 0) < _SMALL_BYTES]
+    small = [number for number, each in enumerate(inputs) if each.is_small]
     found: dict[int, Host] = {}
     for first in range(0, len(small) if small[1:] else 0, _TOGETHER):
         numbers = small[first : first + _TOGETHER]
         with contextlib.suppress(FileError):  # reading that file alone will report it
             spaces = load.load_together([inputs[number].read() for number in numbers], limits)
             found |= {
-                n: _host(inputs[n], space, limits) for n, space in zip(numbers, spaces, strict=True) if space
+                n: host_of(inputs[n], space, limits)
+                for n, space in zip(numbers, spaces, strict=True)
+                if space
             }
     return found
 

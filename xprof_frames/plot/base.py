@@ -8,7 +8,7 @@ import polars as pl
 
 from xprof_frames import units
 from xprof_frames.errors import UsageError, import_optional, listing
-from xprof_frames.files.sources import distinct_names
+from xprof_frames.files.naming import distinct_names
 from xprof_frames.shortening import shorten_apart
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import polars as pl
@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 from xprof_frames.arrays import in_threads
 from xprof_frames.edit.export import safe_name
 from xprof_frames.errors import BadDataError, DamagedFileError, FileError
+from xprof_frames.files.folders import STORE_MARKER
 from xprof_frames.files.locations import Location
-from xprof_frames.files.sources import STORE_MARKER
 from xprof_frames.limits import Limits
 from xprof_frames.model import layout
 from xprof_frames.model.host import Host
@@ -223,7 +223,7 @@ class Store:
         rows = [
             {"run": each.run, "host": each.host, "part": each.part, "file": each.file, "shift_ps": shift or 0}
             | {f"tag_{name}": value for name, value in each.tags.items()}
-            | {"record": json.dumps(asdict(each))}
+            | {"record": json.dumps(vars(each))}
             for each, shift in zip(entries, shifts, strict=True)
         ]
         if self.format_version() < FORMAT_VERSION:

@@ -29,7 +29,7 @@ from xprof_frames.formats.space import (
 from xprof_frames.model import layout, stat_columns
 from xprof_frames.model.host import Host
 from xprof_frames.model.stat_columns import Holds, dictionary, stat_from
-from xprof_frames.store import parquet, parts
+from xprof_frames.store import parquet, parts, stats
 
 _EVENTS = pl.Schema(
     {
@@ -117,7 +117,7 @@ def _irregular_stats(others: pl.DataFrame) -> dict[str, Stat]:
 
 def _stats(hosts: Sequence[Host], owner: str, others: pl.DataFrame) -> Stats:
     kinds = {name: Kind(kind) for name, kind in _part(hosts[0]).facts["regular_stats"][owner].items()}
-    columns = {name: stat_columns.column_name(name, parts.TAKEN) for name in kinds}
+    columns = {name: stat_columns.column_name(name, stats.TAKEN) for name in kinds}
     types = {
         columns[name]: stat_columns.column_type(name, _HOLDS.get(kind, Holds.TEXT))
         for name, kind in kinds.items()
@@ -150,7 +150,7 @@ def _space(hosts: Sequence[Host]) -> Space:
         return frame.with_columns(frame["plane"] + np.repeat(firsts["planes"], sizes))
 
     irregular = [number for number, each in enumerate(facts) if each["has_other_stats"]]
-    others, sizes = _read([hosts[number] for number in irregular], "other_stats", parts.OTHER_STATS)
+    others, sizes = _read([hosts[number] for number in irregular], "other_stats", stats.OTHER_STATS)
     others = others.with_columns(host=np.repeat(np.array(irregular, np.int64), sizes))
 
     def stats_of(owner: str) -> Stats:

@@ -1,9 +1,9 @@
 """Reading and writing the store's Parquet files, here or in a bucket."""
 
 import contextlib
-import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from xprof_frames.arrays import in_threads
+from xprof_frames.arrays import Array, bounds_of, in_threads
 from xprof_frames.edit.export import to_arrow
 from xprof_frames.errors import BadDataError, DamagedFileError, FileError
 from xprof_frames.files.locations import Location
@@ -19,6 +19,8 @@ from xprof_frames.model.schema import conform
 from xprof_frames.store import checksums
 
 _IO_THREADS = 16
+_TINY_BYTES = 1 << 16
+_PLAIN_BYTES = 1 << 21  # per file. Past this, text goes to Arrow as dictionaries.
 _PATH = "\0path"
 _UNDECODABLE = (BadDataError, pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException)
 
@@ -38,43 +40,63 @@ def place_of(folder: Location, name: str) -> str:
 def write_table(
     folder: Location, name: str, batches: Iterable[pl.DataFrame], rising: Sequence[str] = ()
 ) -> None:
+    """Write a table of a part, with a row group per batch. `rising` columns are stored as differences."""
     write(folder / f"{name}.parquet", batches, rising, place_of(folder, name))
+
+
+def write_slices(
+    folders: Sequence[Location], name: str, frame: pl.DataFrame, counts: Array, rising: Sequence[str] = ()
+) -> None:
+    """Write a table of several parts, of which each gets the next `counts` rows of the frame."""
+    slices = list(zip(folders, bounds_of(counts).tolist(), counts.tolist(), strict=False))
+    if frame.estimated_size() > _PLAIN_BYTES * len(folders):
+        for folder, first, count in slices:
+            write_table(folder, name, [frame.slice(first, count)], rising)
+        return
+    whole, options = _spelled_out(frame), _options(frame, rising)
+    for folder, first, count in slices:
+        _write(folder / f"{name}.parquet", [whole.slice(first, count)], options, place_of(folder, name))
 
 
 def write(
     location: Location, batches: Iterable[pl.DataFrame], rising: Sequence[str] = (), place: str = ""
 ) -> None:
-    """A row group per batch. Columns that mostly rise are stored as differences."""
-    plain, metadata = io.BytesIO(), list[Any]()
+    rest = iter(batches)
+    first = next(rest)
+    _write(location, map(to_arrow, chain([first], rest)), _options(first, rising), place)
+
+
+def _spelled_out(frame: pl.DataFrame) -> pa.Table:
+    return frame.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
+
+
+def _options(frame: pl.DataFrame, rising: Sequence[str]) -> dict[str, Any]:
+    """What the Parquet writer needs to know about these columns."""
+    schema = frame.schema
+    return {
+        "store_schema": False,  # so that dictionaries read back as plain strings
+        "use_dictionary": [name for name, dtype in schema.items() if dtype == pl.String or dtype.is_float()],
+        "column_encoding": {name: "DELTA_BINARY_PACKED" for name in rising if name in schema},
+        "write_statistics": [name for name in ("run", "host", "plane", "line", *rising) if name in schema],
+    }
+
+
+def _write(location: Location, tables: Iterable[pa.Table], options: dict[str, Any], place: str) -> None:
+    unsealed, metadata = pa.BufferOutputStream(), list[Any]()
     with contextlib.ExitStack() as stack:
         writer = None
-        for table in map(to_arrow, batches):
-            writer = writer or stack.enter_context(
-                pq.ParquetWriter(
-                    plain,
-                    table.schema,
-                    metadata_collector=metadata,
-                    compression="zstd",
-                    store_schema=False,  # so that dictionaries read back as plain strings
-                    use_dictionary=[
-                        field.name
-                        for field in table.schema
-                        if pa.types.is_dictionary(field.type) or pa.types.is_floating(field.type)
-                    ],
-                    column_encoding={
-                        name: "DELTA_BINARY_PACKED" for name in rising if name in table.column_names
-                    },
-                    write_statistics=[
-                        name
-                        for name in ("run", "host", "plane", "line", *rising)
-                        if name in table.column_names
-                    ],
+        for table in tables:
+            if not writer:
+                # Zstandard takes longer to start, for each column, than to compress a tiny table.
+                compression = "snappy" if table.nbytes < _TINY_BYTES else "zstd"
+                writer = pq.ParquetWriter(
+                    unsealed, table.schema, metadata_collector=metadata, compression=compression, **options
                 )
-            )
+                stack.enter_context(writer)
             writer.write_table(table)
+    data = memoryview(unsealed.getvalue()).cast("B")
     with location.writing() as file:
-        for piece in checksums.sealed(plain.getbuffer(), metadata[0], set(table.column_names), place):
-            file.write(piece)
+        file.writelines(checksums.sealed(data, metadata[0], table.schema.names, place))
 
 
 def damaged(location: Location, why: object) -> DamagedFileError:

@@ -1,169 +1,59 @@
-"""One host as a folder of Parquet files."""
+"""Writing hosts, each as a part: a folder of Parquet files.
+
+Building a table costs a small host more than writing it. So hosts with the same columns share the
+building, and each file is a slice of the result. It holds what it would hold if its host had been alone.
+"""
 
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, replace
-from typing import Any, NamedTuple
+from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Rows, nullable, row_count, take
+from xprof_frames.arrays import Array, bounds_of, nullable, row_count
 from xprof_frames.files.locations import Location
-from xprof_frames.formats.space import METADATA, PLANES, Kind, Stat, Stats, is_text
-from xprof_frames.model import (
-    cache,
-    event_data,
-    events,
-    layout,
-    stat_columns,
-    step_windows,
-    structure,
-    totals,
-)
+from xprof_frames.model import cache, event_data, layout, step_windows, totals
 from xprof_frames.model.host import Host
 from xprof_frames.model.ops import SIDES
-from xprof_frames.model.schema import DType
-from xprof_frames.model.shard import Shard
-from xprof_frames.model.stat_columns import Holds
-from xprof_frames.store import parquet
+from xprof_frames.model.shard import Shard, remembered
+from xprof_frames.store import parquet, stats
 
-OWNERS = {"planes": "plane_stats", "metadata": "metadata_stats", "events": "event_stats"}
-_PLACES = ["plane", "device", "line", "line_id", "line_kind"]
 DERIVED = ["device", "line_kind"]  # columns of events that follow from rules
-TAKEN = {*events.EVENTS.columns, *PLANES, *METADATA, "metadata_row", "local_start_ps", "aggregated_count"}
-OTHER_STATS = pl.Schema(
-    {
-        "owner": pl.String,
-        "name": pl.String,
-        "row": pl.UInt32,
-        "kind": pl.UInt8,
-        "bits": pl.UInt64,
-        "text": pl.String,
-        "bytes": pl.Binary,
+_RISING = ["local_start_ps", "device_offset_ps", "correlation_id", "metadata_row"]
+_ROW_GROUP_CELLS, _MOST_GROUP_ROWS, _LEAST_GROUP_ROWS = 1 << 23, 1 << 19, 1 << 13
+
+Facts = dict[str, Any]  # what a manifest keeps about a host
+_Layouts = dict[str, stats.StatLayout]  # by table
+
+
+def write(hosts: Sequence[Host], folders: Sequence[Location]) -> list[Facts]:
+    """Write each host, which was read from a file, into its folder."""
+    spaces = [Shard.of(host).space for host in hosts]
+    layouts = [
+        {owner: stats.layout_of(owned) for owner, owned in stats.by_owner(space).items()} for space in spaces
+    ]
+    shard = _side_by_side(hosts)
+    sizes = {
+        "planes": [space.planes.height for space in spaces],
+        "lines": [space.lines.height for space in spaces],
+        "metadata": [space.metadata.height for space in spaces],
+        "events": [len(space.events) for space in spaces],
     }
-)
-_ROW_GROUP_CELLS, _ROW_GROUP_ROWS = 1 << 23, 1 << 19
+    bounds = {table: bounds_of(np.array(counts)) for table, counts in sizes.items()}
+    for first, stop in _alike(layouts, bounds["events"]):
+        own_bounds = {table: each[first : stop + 1] for table, each in bounds.items()}
+        _Group(shard, hosts[first:stop], folders[first:stop], layouts[first], own_bounds).write()
+    cached = _write_caches(shard, hosts, folders)
+    return [_facts(host, own) | figures for host, own, figures in zip(hosts, layouts, cached, strict=True)]
 
 
-class Derived(NamedTuple):
-    """What a store keeps that follows from rules. These queries cost more than a small host's events."""
-
-    lines: pl.DataFrame
-    totals: pl.DataFrame
-    steps: pl.DataFrame
-    figures: pl.DataFrame  # a row per host
-
-
-def _is_regular(stat: Stat, dtype: DType, holds: int) -> bool:
-    """Whether a stat's column says all about it, given its kind."""
-    if len(stat.kinds_used) > 1 or stat.repeats:
-        return False
-    (kind,) = stat.kinds_used
-    if kind in (Kind.INT64, Kind.UINT64):
-        return dtype in (pl.Int64, pl.UInt64) or (dtype == pl.Float64 and not holds & Holds.INEXACT_AS_FLOAT)
-    if is_text(np.array(kind)):
-        return dtype == pl.String and not stat.texts.has_nulls()
-    return (kind, dtype) in ((Kind.DOUBLE, pl.Float64), (Kind.BYTES, pl.Binary))
-
-
-def _other_stats(owner: str, stats: Stats) -> Iterator[pl.DataFrame]:
-    for names, stat in structure.bundles(stats):
-        rows = stat.bits.view(np.int64)
-        text, binary = is_text(stat.kinds), stat.kinds == Kind.BYTES
-        columns = {
-            "owner": owner,
-            "name": names,
-            "row": stat.owners,
-            "kind": stat.kinds,
-            "bits": nullable(stat.bits, ~text & ~binary),
-            "text": take(stat.texts, np.where(text, rows, -1)),
-            "bytes": take(stat.blobs, np.where(binary, rows, -1)),
-        }
-        yield pl.DataFrame(columns)
-
-
-def write(shard: Shard, folder: Location, derived: Derived | None = None) -> dict[str, Any]:
-    """Write a host's files, and return what its manifest must keep."""
-    space, host = shard.space, shard.host
-    lines = (derived.lines if derived else layout.lines(shard)).select(_PLACES)
-    types: dict[str, dict[str, tuple[str, DType]]] = {}
-    regular: dict[str, dict[str, int]] = {}
-    others = [pl.DataFrame(schema=OTHER_STATS)]
-    for owner, field in OWNERS.items():
-        stats: Stats = getattr(space, field)
-        holdings = stat_columns.holdings_of(stats)
-        types[owner] = stat_columns.declare(holdings, TAKEN)
-        regular[owner] = {
-            name: int(stats[name].kinds[0])
-            for name, dtype in types[owner].values()
-            if _is_regular(stats[name], dtype, holdings[name])
-        }
-        others += _other_stats(
-            owner, {name: stat for name, stat in stats.items() if name not in regular[owner]}
-        )
-
-    def stat_frame(owner: str, rows: Rows) -> list[pl.Series]:
-        stats = getattr(space, OWNERS[owner])
-        return [
-            stat_columns.column(stats, name, rows, dtype).alias(column)
-            for column, (name, dtype) in types[owner].items()
-        ]
-
-    def event_batch(rows: slice) -> pl.DataFrame:
-        own, line = space.events.at(rows), layout.only_line(space, rows)
-        if line is None:
-            places = lines[space.line_of(rows)].get_columns()
-        else:
-            places = [column.new_from_index(line, row_count(rows)) for column in lines]
-        columns = {
-            **{
-                name: pl.Series([value]).new_from_index(0, row_count(rows))
-                for name, value in (("run", host.run), ("host", host.name))
-            },
-            **{column.name: column for column in places},
-            "name": event_data.names(shard, rows),
-            "metadata_row": own.metadata,
-            "local_start_ps": layout.own_times(shard, rows)[0],
-            "duration_ps": own.durations,
-            "aggregated_count": nullable(own.offsets, own.aggregated),
-        }
-        return pl.DataFrame(columns).hstack(stat_frame("events", rows))
-
-    size, count = (
-        min(_ROW_GROUP_ROWS, max(_ROW_GROUP_CELLS // (len(types["events"]) + 1), 1 << 13)),
-        len(space.events),
-    )
-    batches = (event_batch(slice(first, min(first + size, count))) for first in range(0, count or 1, size))
-    parquet.write_table(
-        folder,
-        "events",
-        batches,
-        rising=["local_start_ps", "device_offset_ps", "correlation_id", "metadata_row"],
-    )
-    small = {
-        "planes": space.planes.hstack(stat_frame("planes", slice(0, space.planes.height))),
-        "metadata": space.metadata.hstack(stat_frame("metadata", slice(0, space.metadata.height))),
-        "lines": space.lines,
-    }
-    if has_others := len(others) > 1:
-        small["other_stats"] = pl.concat(others)
-    for name, frame in small.items():
-        parquet.write_table(folder, name, [frame])
-    notes = {name: getattr(space, name) for name in ("errors", "warnings")}
-    layout_facts = {
-        "regular_stats": regular,
-        "has_other_stats": has_others,
-        "declared_stats": space.declared_stats.rows(),
-        "problems": list(map(astuple, space.problems)),
-        **notes,
-    }
-    return (
-        {name: fact(host) for name, fact in cache.FACTS.items()}
-        | layout_facts
-        | write_cache(shard, folder, derived)
-    )
+def write_cache(host: Host, folder: Location) -> Facts:
+    """Write only the host's totals and steps, and give the facts that go with them."""
+    shard = _side_by_side([host])
+    return _write_caches(shard, [host], [folder])[0] | {"size": shard.space.size}
 
 
 @functools.cache
@@ -177,36 +67,142 @@ def cache_version() -> str:
     return f"{cache.RULES_VERSION}-{hashlib.sha256(str(columns).encode()).hexdigest()[:8]}"
 
 
-def _derived(shard: Shard) -> Derived:
+def _side_by_side(hosts: Sequence[Host]) -> Shard:
+    """Each host is a run, named by its position, so that none affects the step numbers of another."""
+    return Shard.of(*(replace(host, run=str(key)) for key, host in enumerate(hosts)))
+
+
+def _row_group_size(layouts: _Layouts) -> int:
+    fitting = _ROW_GROUP_CELLS // (len(layouts["events"].columns) + 1)
+    return min(max(fitting, _LEAST_GROUP_ROWS), _MOST_GROUP_ROWS)
+
+
+def _alike(layouts: Sequence[_Layouts], event_bounds: Array) -> Iterator[tuple[int, int]]:
+    """Ranges of hosts that have the same columns, and are one host or fit in one row group."""
+    first = 0
+    for key, own in enumerate(layouts[1:], 1):
+        if own != layouts[first] or event_bounds[key + 1] - event_bounds[first] > _row_group_size(own):
+            yield first, key
+            first = key
+    yield first, len(layouts)
+
+
+@remembered
+def _places(shard: Shard) -> pl.DataFrame:
+    return layout.lines(shard).select("plane", "device", "line", "line_id", "line_kind")
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Consecutive hosts of a shard, whose tables are built as one."""
+
+    shard: Shard
+    hosts: Sequence[Host]
+    folders: Sequence[Location]
+    layouts: _Layouts
+    bounds: dict[str, Array]  # per table, the shard's row at which each host starts, and the last one's end
+
+    def write(self) -> None:
+        space, rows = self.shard.space, self._rows("events")
+        if len(self.hosts) > 1:
+            parquet.write_slices(self.folders, "events", self._events(rows), self._counts("events"), _RISING)
+        else:
+            size = _row_group_size(self.layouts)
+            firsts = range(rows.start, rows.stop, size) or [rows.start]
+            batches = (self._events(slice(first, min(first + size, rows.stop))) for first in firsts)
+            parquet.write_table(self.folders[0], "events", batches, _RISING)
+        for table, whole in {
+            "planes": space.planes,
+            "metadata": space.metadata,
+            "lines": space.lines,
+        }.items():
+            frame = whole[self._rows(table)]
+            if table != "planes":
+                frame = frame.with_columns(frame["plane"] - self._firsts("planes", self._counts(table)))
+            if table != "lines":
+                frame = frame.hstack(self._stat_columns(table, self._rows(table)))
+            parquet.write_slices(self.folders, table, frame, self._counts(table))
+        if any(each.others for each in self.layouts.values()):
+            _write_by_host(self.folders, "other_stats", pl.concat(self._other_stats()))
+
+    def _rows(self, table: str) -> slice:
+        return slice(int(self.bounds[table][0]), int(self.bounds[table][-1]))
+
+    def _counts(self, table: str) -> Array:
+        return np.diff(self.bounds[table])
+
+    def _firsts(self, table: str, counts: Array) -> Array:
+        """Each host's first row of a table, `counts` times. A file counts rows from there."""
+        return np.repeat(self.bounds[table][:-1].astype(np.uint32), counts)
+
+    def _stat_columns(self, table: str, rows: slice) -> list[pl.Series]:
+        return stats.columns(stats.by_owner(self.shard.space)[table], self.layouts[table], rows)
+
+    def _events(self, rows: slice) -> pl.DataFrame:
+        shard, space = self.shard, self.shard.space
+        own, line = space.events.at(rows), layout.only_line(space, rows)
+        counts = np.diff(self.bounds["events"].clip(rows.start, rows.stop))
+        if line is None:
+            places = _places(shard)[space.line_of(rows)].get_columns()
+        else:
+            places = [column.new_from_index(line, row_count(rows)) for column in _places(shard)]
+        columns = {
+            "run": _repeated([host.run for host in self.hosts], counts),
+            "host": _repeated([host.name for host in self.hosts], counts),
+            **{column.name: column for column in places},
+            "name": event_data.names(shard, rows),
+            "metadata_row": own.metadata - self._firsts("metadata", counts),
+            "local_start_ps": layout.own_times(shard, rows)[0],
+            "duration_ps": own.durations,
+            "aggregated_count": nullable(own.offsets, own.aggregated),
+        }
+        return pl.DataFrame(columns).hstack(self._stat_columns("events", rows))
+
+    def _other_stats(self) -> Iterator[pl.DataFrame]:
+        for table, owned in stats.by_owner(self.shard.space).items():
+            bounds = self.bounds[table].astype(np.uint32)
+            for frame in stats.other_rows(table, owned, self.layouts[table], self._rows(table)):
+                keys = np.searchsorted(bounds, frame["row"].to_numpy(), "right") - 1
+                yield frame.with_columns(frame["row"] - bounds[keys], host_key=keys)
+
+
+def _repeated(texts: Sequence[str], counts: Array) -> pl.Series:
+    column = pl.Series(texts)
+    return pl.concat([column.new_from_index(row, count) for row, count in enumerate(counts)])
+
+
+def _write_by_host(folders: Sequence[Location], table: str, frame: pl.DataFrame) -> None:
+    """Write each row to the folder at its `host_key`."""
+    if len(folders) > 1:
+        frame = frame.sort("host_key", maintain_order=True)
+    counts = np.bincount(frame["host_key"].to_numpy(), minlength=len(folders))
+    parquet.write_slices(folders, table, frame.drop("host_key"), counts)
+
+
+def _facts(host: Host, layouts: _Layouts) -> Facts:
+    space = Shard.of(host).space
+    return {name: fact(host) for name, fact in cache.FACTS.items()} | {
+        "regular_stats": {table: each.regular for table, each in layouts.items()},
+        "has_other_stats": any(each.others for each in layouts.values()),
+        "declared_stats": space.declared_stats.rows(),
+        "problems": list(map(astuple, space.problems)),
+        "errors": space.errors,
+        "warnings": space.warnings,
+        "size": space.size,
+    }
+
+
+def _write_caches(shard: Shard, hosts: Sequence[Host], folders: Sequence[Location]) -> list[Facts]:
+    """`shard` has the hosts `_side_by_side`."""
     summed = pl.concat(totals.totals(shard, side, totals.TOTALS.names()) for side in SIDES)
-    figures = [query(shard)[name] for query, schema in cache.FIGURES.items() for name in schema]
-    lines = layout.lines(shard).select("host_key", *_PLACES)
-    return Derived(lines, summed, step_windows.to_cache(shard), pl.DataFrame(figures))
-
-
-def derived_together(hosts: Sequence[Host]) -> list[Derived]:
-    """What each of these hosts would give if it were alone, from one set of queries over all."""
-    # As runs of their own, they cannot affect each other's step numbers.
-    shard = Shard.of(*(replace(host, run=str(key)) for key, host in enumerate(hosts)))
     first_planes = layout.planes(shard).select(pl.col("plane_row").min().over("host_key")).to_series()
-    lines, summed, steps, figures = _derived(shard)
-    own_lines = (lines.filter(host_key=key) for key in range(len(hosts)))
     summed = summed.with_columns(pl.col("plane_row") - first_planes.gather(summed["plane_row"]))
-
-    def per_host(frame: pl.DataFrame) -> list[pl.DataFrame]:
-        found = frame.partition_by("run", as_dict=True)
-        return [
-            found.get((str(key),), frame.clear()).with_columns(run=pl.lit(host.run))
-            for key, host in enumerate(hosts)
-        ]
-
-    return list(map(Derived, own_lines, per_host(summed), per_host(steps), figures.iter_slices(1)))
-
-
-def write_cache(shard: Shard, folder: Location, derived: Derived | None = None) -> dict[str, Any]:
-    """Write a host's totals and steps, and return its figures."""
-    derived = derived or _derived(shard)
-    parquet.write_table(folder, "totals", [derived.totals])
-    parquet.write_table(folder, "steps", [derived.steps])
-    overview = derived.figures.row(0, named=True) | {"start_time_ns": shard.host.start_time_ns}
-    return {"overview": overview, "size": shard.space.size, "cache_version": cache_version()}
+    runs = pl.Series([host.run for host in hosts])
+    for table, frame in {"totals": summed, "steps": step_windows.to_cache(shard)}.items():
+        keys = frame["run"].cast(pl.Int32)
+        _write_by_host(folders, table, frame.with_columns(run=runs.gather(keys), host_key=keys))
+    figures = pl.DataFrame([query(shard)[name] for query, schema in cache.FIGURES.items() for name in schema])
+    return [
+        {"overview": row | {"start_time_ns": host.start_time_ns}, "cache_version": cache_version()}
+        for host, row in zip(hosts, figures.rows(named=True), strict=True)
+    ]

@@ -1,0 +1,67 @@
+"""Which of the files in a folder, or that match a pattern, are read."""
+
+import glob
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from xprof_frames.errors import FileError
+from xprof_frames.files import programs
+from xprof_frames.files.locations import Location
+from xprof_frames.files.naming import is_profile_name, is_trace_name
+
+STORE_MARKER = "xprof_frames_store.json"
+
+
+def is_store(location: Location) -> bool:
+    return location.kind() == "folder" and (location / STORE_MARKER).kind() is not None
+
+
+def files_to_read(files: Sequence[Location]) -> list[Location]:
+    """Of the files below a folder: its XSpaces, or else its JSON traces, or else its programs."""
+    return _captures(files) or programs.final_protos(files)
+
+
+def _captures(files: Sequence[Location]) -> list[Location]:
+    xspaces = [file for file in files if is_profile_name(file.parts[-1])]
+    return xspaces or [file for file in files if is_trace_name(file.parts[-1])]
+
+
+def chosen(folder: Location, files: Sequence[Location]) -> list[Location]:
+    """`files_to_read`, or an error that says why the folder has none."""
+    profiles = files_to_read(files)
+    if not profiles:
+        raise FileError(folder, _why_no_profiles(files))
+    return profiles
+
+
+def _why_no_profiles(files: Sequence[Location]) -> str:
+    names = [file.parts[-1] for file in files]
+    if STORE_MARKER in names:
+        return "holds a store and no profiles; open a store with scan()"
+    if any(map(programs.is_dumped, names)):
+        return "is an XLA dump with no *.hlo.pb file; add --xla_dump_hlo_as_proto to XLA_FLAGS and dump again"
+    return "holds no *.xplane.pb or *.xplane.riegeli file, and no *.trace.json.gz"
+
+
+def matches(pattern: Location, base: Location) -> list[Location]:
+    """The profiles that match or lie in a folder that does; failing those, programs and any other match."""
+    if pattern.filesystem:
+        every = base.files()
+        direct = [file for file in every if _fits(file.parts, pattern.parts)]
+        below = [file for file in every if _fits(file.parts, (*pattern.parts, "**"))]
+    else:
+        found = [Location(path) for path in sorted(glob.glob(pattern.path, recursive=True))]
+        direct = [each for each in found if each.kind() == "file"]
+        below = [file for each in found for file in (each.files() if each.kind() == "folder" else [each])]
+    if profiles := _captures(below):
+        return profiles
+    others = [file for file in direct if not programs.is_dumped(file.parts[-1])]
+    return [*programs.final_protos(below), *others] or direct
+
+
+def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if not pattern:
+        return not parts
+    if pattern[0] == "**":
+        return any(_fits(parts[skip:], pattern[1:]) for skip in range(len(parts) + 1))
+    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
