@@ -29,6 +29,13 @@ def test_results_are_stacked_and_failures_listed(tmp_path):
     ]
 
 
+def test_an_error_without_a_message_is_a_failure_too():
+    def fail(_):
+        raise xf.XprofFramesError
+
+    assert xf.map_profiles(fail, [small()]).failures["cause"].to_list() == ["XprofFramesError"]
+
+
 def test_only_a_few_profiles_are_in_memory():
     alive, most = weakref.WeakSet(), []
 

@@ -20,19 +20,19 @@ _WAIT_SECONDS = 0.1
 
 _Result = TypeVar("_Result")
 _flags: ContextVar[tuple[threading.Event, ...]] = ContextVar("flags", default=())
-_unfinished: set[str] = set()
+_unfinished: set[str] = set()  # the temporary files that are being written
 _unfinished_lock = threading.Lock()
 
 
 def some_done(futures: Collection[Future[Any]]) -> list[Future[Any]]:
-    """Wait until at least one is done."""
+    """Wait until at least one future is done, and give those that are."""
     while not (done := [future for future in futures if future.done()]):
         wait(futures, _WAIT_SECONDS, FIRST_COMPLETED)
     return done
 
 
 def stoppable(work: Callable[..., _Result], stop: threading.Event) -> Callable[..., _Result]:
-    """`work` for another thread, in which `check` raises once `stop` is set or this thread is stopped."""
+    """Wrap `work` for another thread. There, `check` raises once `stop` is set or this thread is stopped."""
     flags = (*_flags.get(), stop)
 
     def run(*arguments: Any) -> _Result:
@@ -63,9 +63,11 @@ def replacing(target: str, temporary: str) -> Iterator[BinaryIO]:
             yield file
         with _unfinished_lock:
             os.replace(temporary, target)
-    finally:
+    except BaseException:
         with contextlib.suppress(OSError):
             os.remove(temporary)
+        raise
+    finally:
         _unfinished.discard(temporary)
 
 
@@ -79,7 +81,10 @@ def leave(status: int) -> NoReturn:
 
 
 def leave_on_ctrl_c() -> None:
-    """For a process of our own. A thread hears the signal, since the main one may be busy in native code."""
+    """Make Ctrl-C end this process at once. It is for the command, never for a caller's process.
+
+    A thread of its own hears the signal, since the main one may be busy in native code.
+    """
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as in a script's background job
         return
     reader, writer = socket.socketpair()

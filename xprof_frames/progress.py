@@ -7,6 +7,8 @@ _QUIET_SECONDS, _REDRAW_SECONDS, _WIDTH = 1.0, 0.1, 30
 
 
 class Progress:
+    """Use it in a `with` block, and call `advance` after each of the `total` steps."""
+
     def __init__(self, label: str, total: int) -> None:
         self.label, self.total, self.done = label, total, 0
         self.is_wanted = sys.stderr is not None and (
@@ -28,10 +30,6 @@ class Progress:
 
     def _draw(self, end: str) -> None:
         bar = "#" * (_WIDTH * self.done // self.total)
-        print(
-            f"\r{self.label} [{bar:<{_WIDTH}}] {self.done:,}/{self.total:,}",
-            end=end,
-            file=sys.stderr,
-            flush=True,
-        )
+        line = f"\r{self.label} [{bar:<{_WIDTH}}] {self.done:,}/{self.total:,}"
+        print(line, end=end, file=sys.stderr, flush=True)
         self.next_draw, self.is_shown = time.monotonic() + _REDRAW_SECONDS, True

@@ -1,5 +1,6 @@
-"""Many profiles, a few in memory at a time."""
+"""`map_profiles`: a function on each of many hosts, with only a few in memory at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -19,6 +20,7 @@ from xprof_frames.model import checks, copies, reading
 from xprof_frames.model.host import Host
 
 _PLACE = dict.fromkeys(["run", "host"], pl.String)
+_FAILURES = dict.fromkeys(["run", "host", "file", "cause"], pl.String)
 
 
 class BatchResult(NamedTuple):
@@ -36,11 +38,12 @@ class BatchResult(NamedTuple):
 class _Outcome(NamedTuple):
     host: str
     frame: pl.DataFrame
-    trouble: list[str]
-    likeness: Hashable  # None for a stored host, since a store holds each capture once
+    trouble: list[str]  # the problems to warn of
+    likeness: Hashable  # to find copies by. None for a stored host, since a store holds each capture once.
 
 
 def _apply(function: Callable[[Host], Any], limits: Limits, on_error: str, source: Input | Host) -> _Outcome:
+    """What a worker does: read one host, on its own time axis, and call the function on it."""
     if isinstance(source, Host):
         host = replace(source, shift_ps=0, identity=object())
     else:
@@ -48,7 +51,7 @@ def _apply(function: Callable[[Host], Any], limits: Limits, on_error: str, sourc
     try:
         result = function(host)
         result = result.collect() if isinstance(result, pl.LazyFrame) else result
-    except FileError as error:  # such as a store's, which the host's own file must not be blamed for
+    except FileError as error:  # it may be about a store's file, so the cause keeps the name
         raise XprofFramesError(str(error)) from None
     if isinstance(result, Mapping):
         result = pl.DataFrame([result])
@@ -72,28 +75,38 @@ def map_hosts(
     limits: Limits,
     on_error: str,
 ) -> BatchResult:
+    """Call the function on each host, and stack the results. Copies of a capture count once."""
+    results: dict[int, _Outcome] = {}
+    causes: dict[int, str] = {}
     work = partial(_apply, function, limits, on_error)
-    outcomes = sorted(run_all("reading", work, inputs, executor), key=lambda each: each[0])
-    files = [each for each in inputs if isinstance(each, Input)]
-    likenesses = {position: result.likeness for position, result, _ in outcomes if result and result.likeness}
-    copied = copies.originals(files, likenesses, limits)
-    left_out = [f"{files[at].label}: {copies.problem(files[copy]).message}" for copy, at in copied.items()]
-    outcomes = [each for each in outcomes if each[0] not in copied]
-    inputs = [inputs[position] for position, _, _ in outcomes]
-    wanted: dict[str, list[str]] = {}
-    for each, (_, result, _) in zip(inputs, outcomes, strict=True):
-        wanted.setdefault(each.run, []).append(result.host if result else _names(each)[0])
-    names = {run: iter(naming.distinct_names(hosts)) for run, hosts in wanted.items()}
-    frames, failures = [pl.DataFrame(schema=_PLACE)], []
-    for each, (_, result, cause) in zip(inputs, outcomes, strict=True):
-        host = next(names[each.run])
+    for position, result, cause in run_all("reading", work, inputs, executor):
         if cause:
-            failures.append((each.run, host, _names(each)[1], cause))
-        elif result.frame.width:
-            frames.append(result.frame.with_columns(run=pl.lit(each.run), host=pl.lit(host)))
-    trouble = [message for _, result, _ in outcomes if result for message in result.trouble]
-    reading.warn_once([*left_out, *trouble])
-    return BatchResult(
-        stack(frames),
-        pl.DataFrame(failures, _PLACE | dict.fromkeys(["file", "cause"], pl.String), orient="row"),
-    )
+            causes[position] = cause
+        else:
+            results[position] = result
+    files = [each for each in inputs if isinstance(each, Input)]  # all inputs, or none of a store's
+    likenesses = {at: result.likeness for at, result in sorted(results.items()) if result.likeness}
+    copied = copies.originals(files, likenesses, limits)
+    trouble = [f"{files[at].label}: {copies.problem(files[copy]).message}" for copy, at in copied.items()]
+    kept = {position: source for position, source in enumerate(inputs) if position not in copied}
+    wanted = [(each.run, results[at].host if at in results else _names(each)[0]) for at, each in kept.items()]
+    frames, failures = [pl.DataFrame(schema=_PLACE)], []
+    for (position, source), host in zip(kept.items(), _distinct_in_runs(wanted), strict=True):
+        if position in causes:
+            failures.append((source.run, host, _names(source)[1], causes[position]))
+            continue
+        frame = results[position].frame
+        trouble += results[position].trouble
+        if frame.width:
+            frames.append(frame.with_columns(run=pl.lit(source.run), host=pl.lit(host)))
+    reading.warn_once(trouble)
+    return BatchResult(stack(frames), pl.DataFrame(failures, _FAILURES, orient="row"))
+
+
+def _distinct_in_runs(hosts: Sequence[tuple[str, str]]) -> list[str]:
+    """For pairs of a run and a host's name, the names that `read` would give those hosts."""
+    wanted = defaultdict(list)
+    for run, name in hosts:
+        wanted[run].append(name)
+    given = {run: iter(naming.distinct_names(names)) for run, names in wanted.items()}
+    return [next(given[run]) for run, _ in hosts]

@@ -8,7 +8,7 @@ import polars as pl
 
 
 def as_text(column: pl.Series) -> pl.Series:
-    """Bytes as hex, and lists and structs as JSON."""
+    """The column as text: bytes become hex, and lists and structs become JSON."""
     if column.dtype.is_nested():
         texts = [None if value is None else json.dumps(value, default=str) for value in column.to_list()]
         return pl.Series(column.name, texts, pl.String)
@@ -18,6 +18,7 @@ def as_text(column: pl.Series) -> pl.Series:
 
 
 def _needs_text(columns: Sequence[pl.Series]) -> bool:
+    """Whether these columns have no common type, other than text, that holds all their values."""
     types = {column.dtype for column in columns}
     if len(types) < 2 or all(dtype.is_integer() for dtype in types):
         return False
@@ -34,7 +35,7 @@ def _needs_text(columns: Sequence[pl.Series]) -> bool:
 
 
 def stack(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    """Columns unite by name. They widen as stats do: to Float64 only if exact, else to text."""
+    """Stack frames by column name. Types widen as those of stats do: to Float64 if exact, else to text."""
     versions = defaultdict(list)
     for frame in frames:
         for column in frame:

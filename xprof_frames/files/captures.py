@@ -11,7 +11,7 @@ _RUN_FORMAT, _RUN_NAME = "%Y_%m_%d_%H_%M_%S", r"\d{4}(_\d\d){5}(-\d+)?"
 
 
 def _file_name(file: Location, process: int) -> str:
-    """JAX names a file by its machine, which several processes of a job may share."""
+    """The file's name with the process in it, since JAX names it by a machine that processes may share."""
     name = file.parts[-1]
     return re.sub(r"(?=\.(xplane|trace)\.)", f"-process{process}", name, count=1) if process else name
 
@@ -21,8 +21,8 @@ def keep(
 ) -> list[Location]:
     """Copy the files into a run's folder, and give the copies.
 
-    JAX names that folder by the second in which a capture ends. A run that ended after this capture
-    started is the same job's, unless it has these files already.
+    JAX names that folder by the second in which a capture ends. So a run that ended after this capture
+    started comes from another host of the same job, and the files join it, unless their names are taken.
     """
     runs, names = logdir / "plugins/profile", [_file_name(file, process) for file in files]
     present = [file.parts[-2:] for file in runs.files()]

@@ -13,6 +13,7 @@ _HEAP_TRACES = 4  # the field of a buffer assignment that has the lives of tempo
 
 
 def _fields(message: bytes) -> list[tuple[int, bytes]]:
+    """The number and content of each field of a protobuf message."""
     found = wire.fields(memoryview(message), 0, len(message))
     return [(field.number, message[field.body : field.end]) for field in found]
 
@@ -35,7 +36,7 @@ def _loaded_programs() -> Iterator[tuple[str, bytes]]:
 
 
 def _with_lives(name: str, assignment: bytes) -> bytes:
-    """A compiled function gives its assignment without heap traces, and the profiler gives it whole."""
+    """The buffer assignment with its heap traces, which a compiled function omits and the profiler has."""
     known = _fields(assignment)
     if any(number == _HEAP_TRACES for number, _ in known):
         return assignment

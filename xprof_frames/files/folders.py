@@ -16,22 +16,17 @@ def is_store(location: Location) -> bool:
     return location.kind() == "folder" and (location / STORE_MARKER).kind() is not None
 
 
-def files_to_read(files: Sequence[Location]) -> list[Location]:
+def chosen(folder: Location, files: Sequence[Location]) -> list[Location]:
     """Of the files below a folder: its XSpaces, or else its JSON traces, or else its programs."""
-    return _captures(files) or programs.final_protos(files)
+    profiles = _captures(files) or programs.final_protos(files)
+    if not profiles:
+        raise FileError(folder, _why_no_profiles(files))
+    return profiles
 
 
 def _captures(files: Sequence[Location]) -> list[Location]:
     xspaces = [file for file in files if is_profile_name(file.parts[-1])]
     return xspaces or [file for file in files if is_trace_name(file.parts[-1])]
-
-
-def chosen(folder: Location, files: Sequence[Location]) -> list[Location]:
-    """`files_to_read`, or an error that says why the folder has none."""
-    profiles = files_to_read(files)
-    if not profiles:
-        raise FileError(folder, _why_no_profiles(files))
-    return profiles
 
 
 def _why_no_profiles(files: Sequence[Location]) -> str:
@@ -60,6 +55,7 @@ def matches(pattern: Location, base: Location) -> list[Location]:
 
 
 def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Whether the parts of a path match those of a glob, in which `**` stands for any number of them."""
     if not pattern:
         return not parts
     if pattern[0] == "**":

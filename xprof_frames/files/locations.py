@@ -1,6 +1,7 @@
 """A path on this machine or in an object store, with errors that name it."""
 
 import contextlib
+import io
 import os
 import re
 import stat
@@ -28,12 +29,15 @@ _GOOGLE_RETRY_SECONDS = 10  # Arrow's own limit is 15 minutes, and also holds fo
 
 @dataclass(frozen=True)
 class Location:
+    """A file or folder. Its methods raise a FileError that names it."""
+
     path: str
     filesystem: Any = None  # a pyarrow.fs.FileSystem, or None for this machine
-    scheme: str = ""
+    scheme: str = ""  # such as "s3://", for messages
 
     @classmethod
     def of(cls, path: PathLike, filesystem: Any = None) -> "Location":
+        """The location of a path or URL. `filesystem` may be one of PyArrow or of fsspec."""
         text = os.fspath(path)
         url = _URL.match(text)
         if not url and filesystem is None:
@@ -76,6 +80,7 @@ class Location:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
+        """Turn the block's errors of input and output into a FileError that names this location."""
         try:
             yield
         except XprofFramesError:
@@ -95,16 +100,15 @@ class Location:
         """'file', 'folder', or None where there is nothing."""
         with self.explaining():
             if self.filesystem:
-                return {"File": "file", "Directory": "folder"}.get(
-                    self.filesystem.get_file_info(self.path).type.name
-                )
+                info = self.filesystem.get_file_info(self.path)
+                return {"File": "file", "Directory": "folder"}.get(info.type.name)
             try:
                 return "folder" if stat.S_ISDIR(os.stat(self.path).st_mode) else "file"
             except (FileNotFoundError, NotADirectoryError):
                 return None
 
     def version(self) -> str:
-        """Changes when the file does: its size and time."""
+        """The file's size and modification time, as a text that changes when the file does."""
         with self.explaining():
             if self.filesystem:
                 info = self.filesystem.get_file_info(self.path)
@@ -118,7 +122,8 @@ class Location:
             if self.filesystem:
                 import pyarrow.fs
 
-                found = self.filesystem.get_file_info(pyarrow.fs.FileSelector(self.path, True, True))
+                selector = pyarrow.fs.FileSelector(self.path, allow_not_found=True, recursive=True)
+                found = self.filesystem.get_file_info(selector)
                 paths = [info.path for info in found if info.is_file]
             else:
                 paths = list(_walk(self.path, set())) if self.kind() else []
@@ -150,16 +155,17 @@ class Location:
                 with open(self.path, "wb") as file:
                     yield file
                 return
-            target = os.path.realpath(self.path)
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            temporary = os.path.join(os.path.dirname(target), f".{uuid.uuid4().hex}.partial")
+            target = os.path.realpath(self.path) if os.path.islink(self.path) else self.path
+            folder = os.path.dirname(target)
+            if not os.path.isdir(folder or "."):
+                os.makedirs(folder, exist_ok=True)
+            temporary = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
             with interrupts.replacing(target, temporary) as file:
                 yield file
 
     @contextlib.contextmanager
     def _writing_remotely(self) -> Iterator[BinaryIO]:
-        import io
-
+        """An object appears whole by itself. On other filesystems, a temporary file is renamed."""
         whole = io.BytesIO()  # closing a remote stream commits it, even after an error
         yield whole
         is_object_store = self.filesystem.type_name in ("s3", "gcs", "abfs")
@@ -183,8 +189,9 @@ def _with_retry_limit(scheme: str, options: str) -> str:
 
 
 def _walk(folder: str, seen: set[str]) -> Iterator[str]:
+    """The files below a folder. Links come last, so that a folder beside its link keeps its own name."""
     seen.add(os.path.realpath(folder))
-    with os.scandir(folder) as entries:
+    with Location(folder).explaining(), os.scandir(folder) as entries:
         ordered = sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name))
     for entry in ordered:
         if not entry.is_dir():

@@ -25,12 +25,12 @@ def is_trace_name(name: str) -> bool:
 
 
 def is_poorer(origin: str, other: str) -> bool:
-    """Of two files of one capture, whether the first is a JSON trace and the second an XSpace."""
+    """Whether the first file is a JSON trace and the second an XSpace, which holds more of a capture."""
     return is_trace_name(os.path.basename(origin)) and is_profile_name(os.path.basename(other))
 
 
 def as_text(name: str) -> str:
-    """File names need not be UTF-8, and columns must be."""
+    """A file's name as valid UTF-8, which a column needs and a file system does not."""
     return os.fsencode(name).decode(errors="replace")
 
 

@@ -12,6 +12,7 @@ _STAGES = ("after_buffer_assignment.", "after_optimizations.", "after_optimizati
 
 
 def is_dumped(name: str) -> bool:
+    """Whether XLA writes files of this name into a dump folder."""
     return bool(_DUMPED_MODULE.match(name) or _PROTO_SUFFIX.search(name))
 
 

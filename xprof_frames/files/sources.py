@@ -22,7 +22,7 @@ class _Compiled(Protocol):
 
 @runtime_checkable
 class _Message(Protocol):
-    """A protobuf message, told without importing protobuf."""
+    """A protobuf message, which is recognized without importing protobuf."""
 
     DESCRIPTOR: Any
 
@@ -41,9 +41,9 @@ class Input:
     """One profile, not yet opened."""
 
     content: Location | bytes | memoryview
-    label: str
+    label: str  # what messages call it
     stem: str | None = None  # the file's name without its suffixes
-    folder: tuple[str, ...] = ()
+    folder: tuple[str, ...] = ()  # the parts of its folder's path, without `plugins/profile`
     name_depth: int = 1  # how many of the last folders name the run
     run: str = naming.UNNAMED_RUN
     origin: str | None = None  # the whole path
@@ -53,7 +53,7 @@ class Input:
 
     @property
     def size(self) -> int | None:
-        """In bytes, where that is known without a request."""
+        """Its size in bytes, or None where that would take a request or is unknown."""
         if not isinstance(self.content, Location):
             return len(self.content)
         if isinstance(self.content, archives.Member):
@@ -80,6 +80,7 @@ class Input:
 
 
 def as_list(source: Any) -> list[Any]:
+    """The items of a collection of sources, or a list of the one source."""
     is_one = isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | _Message)
     is_frame = hasattr(type(source), "columns")  # iterable, and no list of sources
     is_list = isinstance(source, Iterable) and not (is_one or is_frame or hasattr(source, "read"))
@@ -89,6 +90,7 @@ def as_list(source: Any) -> list[Any]:
 def find(
     source: Source, *, run: str | None = None, filesystem: Any = None, limits: Limits | None = None
 ) -> list[Input]:
+    """The inputs that a source stands for, each file once, and all in `run` if that is given."""
     if not (sources := as_list(source)):
         raise UsageError("the list of profiles is empty")
     inputs, seen = [], set()
@@ -102,7 +104,10 @@ def find(
 
 
 def _without_json_twins(inputs: list[Input]) -> list[Input]:
-    """JAX writes one capture as `<host>.xplane.pb`, `<host>.trace.json.gz` and `perfetto_trace.json.gz`."""
+    """Leave out a JSON trace where a richer file of its capture is among the inputs.
+
+    JAX writes one capture as `<host>.xplane.pb`, `<host>.trace.json.gz` and `perfetto_trace.json.gz`.
+    """
     places = [os.path.split(each.origin or "") for each in inputs]
     xspaces, of_hosts = set(), set()
     for each, (folder, name) in zip(inputs, places, strict=True):
@@ -185,7 +190,7 @@ def trace_beside(source: Input) -> str | None:
 
 
 def _file(file: Location, source: Location | None) -> Input:
-    """`source` is the folder that the caller named. The path below it names the run."""
+    """A file as an input. Its path below `source`, the folder that the caller named, will name its run."""
     *parents, name = file.parts
     folder = naming.without_plugin_folders(parents)
     depth = len(folder) - len(naming.without_plugin_folders(source.parts)) if source else 1

@@ -21,7 +21,10 @@ FIGURES: dict[_Query, pl.Schema] = {}
 
 
 def fact(derive: Callable[[Space], _Result]) -> Callable[[Host], _Result]:
-    """A JSON value that follows from the file alone. Its name is part of the store's format."""
+    """Declare a JSON value that follows from the file alone. It is then a function of a host.
+
+    A store keeps it under the function's name, so that name is part of the store's format.
+    """
     name = derive.__name__
 
     def look_up(host: Host) -> _Result:
@@ -38,7 +41,7 @@ def fact(derive: Callable[[Space], _Result]) -> Callable[[Host], _Result]:
 
 
 def current(shard: Shard) -> Stored | None:
-    """The shard's store, if what that has cached holds for it."""
+    """The shard's store, if its caches may answer for the shard: they are current, and no filter is on."""
     holds = not shard.is_filtered and all(
         host.stored and host.stored.is_cache_current for host in shard.hosts
     )

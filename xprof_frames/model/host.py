@@ -22,7 +22,8 @@ class Stored(Protocol):
     """A host in a store. The methods take hosts of that one store, and read them together."""
 
     @property
-    def store(self) -> str: ...
+    def store(self) -> str:
+        """The path or URL of its store."""
 
     @property
     def facts(self) -> Mapping[str, Any]:
@@ -32,13 +33,17 @@ class Stored(Protocol):
     def is_cache_current(self) -> bool:
         """Whether its totals and figures were computed by today's rules."""
 
-    def open(self, hosts: Sequence["Host"]) -> Space: ...
+    def open(self, hosts: Sequence["Host"]) -> Space:
+        """Read the hosts, side by side in one Space."""
 
-    def cached(self, hosts: Sequence["Host"], name: str, schema: pl.Schema) -> pl.DataFrame: ...
+    def cached(self, hosts: Sequence["Host"], name: str, schema: pl.Schema) -> pl.DataFrame:
+        """Read these columns of the hosts' `totals` or `steps`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Host:
+    """One file's Space or its place in a store, with its run, its tags and what a filter left of it."""
+
     run: str
     name: str
     file: str | None
@@ -50,7 +55,7 @@ class Host:
     problems: tuple[Problem, ...] = ()  # met while placing it in the run
     kept: Array | None = None  # per event, whether a filter left it
     parsed_programs: Memory = field(default_factory=Memory)  # shared by the hosts of a Profile
-    identity: object = field(default_factory=object)  # shared with its filtered copies
+    identity: object = field(default_factory=object)  # the key to what is derived; filtered copies share it
 
     @property
     def stored(self) -> Stored | None:
@@ -83,6 +88,7 @@ class Host:
         return {"run": self.run, "host": self.name, **tags}
 
     def edited(self, space: Space, **changes: Any) -> "Host":
+        """A copy with other content, which shares nothing that was derived from this host."""
         return replace(self, content=space, identity=object(), **changes)
 
 

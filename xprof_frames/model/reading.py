@@ -21,7 +21,7 @@ _TOGETHER = 64
 
 
 def read_host(source: Input, limits: Limits, on_error: str = "raise", data: memoryview | None = None) -> Host:
-    """One host, on its own time axis."""
+    """Read one host, on its own time axis. `data` is the input's content, if the caller has it already."""
     try:
         with source.opened() if data is None else contextlib.nullcontext(data) as content:
             space = load.load(content, limits, salvage=on_error == "salvage", stem=source.stem)
@@ -33,10 +33,20 @@ def read_host(source: Input, limits: Limits, on_error: str = "raise", data: memo
         raise FileError(source.label, f"{error}{advice}") from None
     except MemoryError:
         raise FileError(source.label, "does not fit in memory") from None
-    return host_of(source, space, limits)
+    return _host(source, space, limits)
 
 
-def host_of(source: Input, space: Space, limits: Limits) -> Host:
+def read_together(
+    inputs: Sequence[Input], contents: Sequence[memoryview], limits: Limits
+) -> list[Host | None]:
+    """Decode small files in one pass. A file that is not plain and flawless gets None: use `read_host`."""
+    spaces = load.load_together(contents, limits)
+    return [
+        _host(source, space, limits) if space else None for source, space in zip(inputs, spaces, strict=True)
+    ]
+
+
+def _host(source: Input, space: Space, limits: Limits) -> Host:
     name = source.stem or next(filter(None, space.hostnames), naming.UNNAMED_HOST)
     return Host(source.run, name, source.label, space, source.origin, limits=limits)
 
@@ -62,28 +72,29 @@ def unread_rows(failures: Iterable[Sequence[str | None]]) -> pl.DataFrame:
 
 
 def warn_once(trouble: Sequence[str]) -> None:
+    """Give one warning for all problems, which states the first and counts the rest."""
     if trouble:
-        more = f" (and {len(trouble) - 1} more problems)" * (len(trouble) > 1)
+        more = f" (and {len(trouble) - 1} more problems)" if len(trouble) > 1 else ""
         warn(f"{printable(trouble[0])}{more}; see the diagnostics table")
 
 
-def _read_small(inputs: Sequence[Input], limits: Limits) -> dict[int, Host]:
-    """By position, the hosts of the small files that can be decoded together."""
+def _read_small(inputs: Sequence[Input], limits: Limits) -> dict[int, Host | None]:
+    """What `read_together` gives for the small files among the inputs, by their positions."""
     small = [number for number, each in enumerate(inputs) if each.is_small]
-    found: dict[int, Host] = {}
-    for first in range(0, len(small) if small[1:] else 0, _TOGETHER):
+    if len(small) < 2:
+        return {}
+    found: dict[int, Host | None] = {}
+    for first in range(0, len(small), _TOGETHER):
         numbers = small[first : first + _TOGETHER]
+        batch = [inputs[number] for number in numbers]
         with contextlib.suppress(FileError):  # reading that file alone will report it
-            spaces = load.load_together([inputs[number].read() for number in numbers], limits)
-            found |= {
-                n: host_of(inputs[n], space, limits)
-                for n, space in zip(numbers, spaces, strict=True)
-                if space
-            }
+            hosts = read_together(batch, [each.read() for each in batch], limits)
+            found.update(zip(numbers, hosts, strict=True))
     return found
 
 
 def read_hosts(inputs: Sequence[Input], limits: Limits, on_error: str) -> tuple[list[Host], pl.DataFrame]:
+    """The hosts, arranged in their runs, and rows of `diagnostics` for the inputs that were skipped."""
     require("on_error", on_error, ON_ERROR)
     hosts, failures, small = {}, [], _read_small(inputs, limits)
     for number, source in enumerate(inputs):
@@ -94,13 +105,17 @@ def read_hosts(inputs: Sequence[Input], limits: Limits, on_error: str) -> tuple[
                 raise
             failures.append((source, error.cause))
     if not hosts:
-        others = f" (and none of the other {len(failures) - 1} files can be read)" if failures[1:] else ""
-        raise FileError(failures[0][0].label, failures[0][1] + others)
+        others = (
+            f" (and none of the other {len(failures) - 1} files can be read)" if len(failures) > 1 else ""
+        )
+        source, cause = failures[0]
+        raise FileError(source.label, cause + others)
     unread = unread_rows((each.run, each.stem, each.label, cause) for each, cause in failures)
     return arrange(_without_copies(inputs, hosts, limits)), unread
 
 
 def _without_copies(inputs: Sequence[Input], hosts: dict[int, Host], limits: Limits) -> list[Host]:
+    """Leave out each copy of a capture, and note it on the original. `hosts` is keyed by input position."""
     likenesses = {
         number: copies.likeness(host.content)
         for number, host in hosts.items()
@@ -109,7 +124,6 @@ def _without_copies(inputs: Sequence[Input], hosts: dict[int, Host], limits: Lim
     kept = dict(hosts)
     for copy, original in copies.originals(inputs, likenesses, limits).items():
         del kept[copy]
-        kept[original] = replace(
-            kept[original], problems=(*kept[original].problems, copies.problem(inputs[copy]))
-        )
+        problems = (*kept[original].problems, copies.problem(inputs[copy]))
+        kept[original] = replace(kept[original], problems=problems)
     return list(kept.values())

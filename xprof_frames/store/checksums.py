@@ -20,11 +20,15 @@ _SMALL_BYTES = 1 << 18  # a file up to this size is one piece, and is fetched in
 
 
 def _footer_size(end: bytes | memoryview) -> int:
+    """A Parquet file ends with its metadata, the length of that in four bytes, and `PAR1`."""
     return int.from_bytes(end[-8:-4], "little") + 8
 
 
 def _column_starts(metadata: Any, columns: Collection[str]) -> dict[int, str | None]:
-    """A nested column's chunks go by other names. They get None, and are verified on every read."""
+    """The column of each chunk, by the chunk's first byte.
+
+    A nested column's chunks go by other names. They get None, and so are verified on every read.
+    """
     starts = {}
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for chunk in map(group.column, range(group.num_columns)):
@@ -34,7 +38,7 @@ def _column_starts(metadata: Any, columns: Collection[str]) -> dict[int, str | N
 
 
 def sealed(data: memoryview, metadata: Any, columns: Collection[str], place: str) -> list[bytes | memoryview]:
-    """What to write in place of a plain Parquet file, which has this metadata and these columns."""
+    """The pieces of a plain Parquet file with its seal among them. `metadata` and `columns` describe it."""
     body, footer = data[: -_footer_size(data)], data[-_footer_size(data) :]
     owners = {0: None} | (_column_starts(metadata, columns) if len(data) > _SMALL_BYTES else {})
     starts = sorted(owners)
@@ -53,6 +57,7 @@ def has_seal(data: bytes) -> bool:
 def verify(
     read_at: Callable[[int, int], bytes], size: int, place: str, columns: Collection[str] | None = None
 ) -> None:
+    """Raise a BadDataError unless the file belongs at this place, and these columns are as written."""
     for _ in verified_pieces(read_at, size, place, columns):
         pass
 
@@ -60,11 +65,15 @@ def verify(
 def verified_pieces(
     read_at: Callable[[int, int], bytes], size: int, place: str, columns: Collection[str] | None = None
 ) -> Iterator[tuple[int, bytes]]:
-    """The start and bytes of all that a read of these columns decodes. `read_at` takes a size and a start."""
+    """Verify each piece that a read of these columns needs, and give its start and its bytes.
+
+    `read_at(count, start)` reads from the file, which has `size` bytes.
+    """
     tail_start = max(size - _SMALL_BYTES, 0)
     tail = read_at(size - tail_start, tail_start)
 
     def before(stop: int, count: int) -> bytes:
+        """The `count` bytes that end at `stop`, from the tail if that holds them."""
         if count > stop:
             raise BadDataError("its checksums are missing")
         start = stop - count

@@ -12,6 +12,8 @@ from xprof_frames.store.planning import Task
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of an input: its status, and its entry unless it failed."""
+
     task: Task
     status: str
     entry: Entry | None = None
@@ -56,7 +58,7 @@ def _merged(store: Store, current: Sequence[Entry], outcomes: Sequence[Outcome])
     outdated = {part for entry in done for part in (entry.part, *entry.replaces)}
     by_origin = {entry.origin: entry for entry in current if entry.part not in outdated}
     by_origin |= {entry.origin: entry for entry in done}
-    # An input that was read is judged anew. Other copies stay while they exist.
+    # Whether an input of this convert is a copy is decided anew. Other copies stay listed while they exist.
     seen = {each.task.origin for each in outcomes if each.entry}
     copies = {
         entry.origin: {at: file for at, file in entry.copies.items() if at not in seen and os.path.exists(at)}
@@ -80,5 +82,5 @@ def _unread(current: Sequence[Entry], outcomes: Sequence[Outcome]) -> dict[str, 
 
 
 def _is_deleted(origin: str) -> bool:
-    """Without its folder, a file may only be out of reach from this machine."""
+    """Whether the file is gone. If its folder is missing too, it may only be out of this machine's reach."""
     return os.path.isdir(os.path.dirname(origin)) and not os.path.exists(origin)

@@ -21,7 +21,7 @@ def unzipped(data: memoryview, limits: Limits) -> memoryview:
 
 
 def _outline(entry: Entry) -> Hashable:
-    """What any two copies of a capture agree in, in either format."""
+    """Values in which any two copies of a capture agree, whichever format of the store holds them."""
     overview = entry.facts["overview"]
     return (
         overview["start_time_ns"],
@@ -32,6 +32,7 @@ def _outline(entry: Entry) -> Hashable:
 
 
 def _digest_of_tables(store: Store, entry: Entry) -> str:
+    """A digest of what the host's files hold, without its names and what follows from rules."""
     part = store.part(entry)
     try:
         frames = (parquet.read(part.file(name)) for name in part.tables)
@@ -42,6 +43,7 @@ def _digest_of_tables(store: Store, entry: Entry) -> str:
 
 
 def _same_captures(store: Store, entries: Sequence[Entry]) -> list[list[Entry]]:
+    """Group the hosts by the capture that they hold."""
     alike, same = defaultdict(list), defaultdict(list)
     for entry in entries:
         alike[_outline(entry)].append(entry)
@@ -55,9 +57,9 @@ def _same_captures(store: Store, entries: Sequence[Entry]) -> list[list[Entry]]:
 
 
 def once_each(store: Store, entries: Sequence[Entry], settled: Collection[str] = ()) -> list[Entry]:
-    """The hosts of a run by name, with the further holders of a capture among the first one's `copies`.
+    """One host for each capture of a run, sorted by name. The others' files are listed in its `copies`.
 
-    The first is one that is whole, if possible of the `settled` parts, and then has the shortest name.
+    An undamaged host is preferred, then one of the `settled` parts, then the one with the shortest name.
     """
 
     def rank(entry: Entry) -> tuple[bool, bool, int, str]:
@@ -65,7 +67,7 @@ def once_each(store: Store, entries: Sequence[Entry], settled: Collection[str] =
 
     kept = []
     for members in _same_captures(store, entries):
-        first, *others = sorted(members, key=rank) if members[1:] else members
+        first, *others = sorted(members, key=rank) if len(members) > 1 else members
         for other in others:
             first = replace(first, copies=first.copies | other.copies | {other.origin: other.file})
         kept.append(first)

@@ -11,7 +11,7 @@ from xprof_frames.files.locations import Location
 
 @contextlib.contextmanager
 def _locked(folder: Location, *, is_shared: bool = False, waits: bool = True) -> Iterator[bool]:
-    """Gives whether there is a lock."""
+    """Lock the folder within the block, and give whether this system could."""
     with contextlib.ExitStack() as stack:
         is_held = False
         if not folder.filesystem:
@@ -21,15 +21,13 @@ def _locked(folder: Location, *, is_shared: bool = False, waits: bool = True) ->
                 os.makedirs(folder.path, exist_ok=True)
                 handle = os.open(folder.path, os.O_RDONLY)
                 stack.callback(os.close, handle)
-                fcntl.flock(
-                    handle, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | (0 if waits else fcntl.LOCK_NB)
-                )
+                mode = fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX
+                fcntl.flock(handle, mode if waits else mode | fcntl.LOCK_NB)
                 is_held = True
             except BlockingIOError:
-                raise FileError(
-                    os.path.dirname(folder.path), "a convert is running; try again when it ends"
-                ) from None
-            except (ImportError, OSError):
+                root = os.path.dirname(folder.path)
+                raise FileError(root, "a convert is running; try again when it ends") from None
+            except (ImportError, OSError):  # Windows, or a file system without locks
                 pass
         yield is_held
 
@@ -40,10 +38,10 @@ def committing(root: Location) -> AbstractContextManager[bool]:
 
 
 def converting(root: Location) -> AbstractContextManager[bool]:
-    """Held by every running convert, whose new parts no manifest names yet."""
+    """Keep `deleting` out while a convert runs, since no manifest names its new parts yet."""
     return _locked(root / "runs", is_shared=True)
 
 
 def deleting(root: Location) -> AbstractContextManager[bool]:
-    """Refused while a convert runs, and makes a new one wait."""
+    """Raise a FileError if a convert runs, and make a new one wait."""
     return _locked(root / "runs", waits=False)

@@ -27,32 +27,32 @@ from xprof_frames.store.opening import Part
 
 FORMAT_VERSION = 2
 _MARKER_TEXT = json.dumps({"format_version": FORMAT_VERSION})
-_BUCKET_THREADS = 16
+# Every format's manifests have these.
 _FACTS = {"hostnames", "findings", "total_duration", "regular_stats", "has_other_stats", "declared_stats"}
 
 
 @dataclass
 class Entry:
-    """One host of a run."""
+    """One host of a run, as its manifest records it. `unread` and `copies` are keyed by origin."""
 
     run: str
     host: str
     part: str  # its folder below data/<run>/
-    file: str
+    file: str  # its input, as the caller named it
     origin: str  # the whole path of its input, or the digest of bytes
-    folder: list[str]
-    version: str | None
-    digest: str
-    facts: dict[str, Any]
+    folder: list[str]  # the path of its input's folder, which keeps this run's name
+    version: str | None  # its input's size and modification time
+    digest: str  # of its input's bytes
+    facts: dict[str, Any]  # what can be said of it without opening its part
     tags: dict[str, str] = field(default_factory=dict)
     replaces: list[str] = field(default_factory=list)  # parts to delete
-    unread: dict[str, list[str]] = field(default_factory=dict)  # by origin: host, file and cause
+    unread: dict[str, list[str]] = field(default_factory=dict)  # the run's failures: host, file and cause
     content_digest: str | None = None  # of the input once unzipped; format 1 has none
-    copies: dict[str, str] = field(default_factory=dict)  # by origin, the files with the same capture
+    copies: dict[str, str] = field(default_factory=dict)  # the other files that hold the same capture
 
     @property
     def is_sealed(self) -> bool:
-        """Whether its part has checksums, which came with the digest of the content."""
+        """Whether its part has checksums. Format 2 brought both those and `content_digest`."""
         return self.content_digest is not None
 
 
@@ -78,12 +78,12 @@ def digest_of(*parts: bytes | memoryview) -> str:
 
 
 def run_key(run: str) -> str:
-    """The hash keeps names apart that differ only in case, as some file systems would not."""
+    """The run's name in paths. Its hash keeps apart names that differ only in case or punctuation."""
     return f"{safe_name(run)[:40]}-{digest_of(run.encode())[:12]}"
 
 
 def _run_named_by(manifest: Location) -> str:
-    """The run's name where the file's name holds all of it, and else the file's."""
+    """The run of an unreadable manifest, if the file's name holds all of it. Otherwise that name itself."""
     key = manifest.parts[-1].removesuffix(".parquet")
     name = key.rpartition("-")[0]
     return name if run_key(name) == key else key
@@ -95,6 +95,7 @@ def _has_facts(entry: Entry) -> bool:
 
 
 def read_manifest(file: Location) -> list[Entry]:
+    """The hosts that a manifest lists. A damaged one raises a DamagedFileError."""
     data = bytes(file.read())
     try:
         if is_sealed := checksums.has_seal(data):
@@ -139,16 +140,44 @@ def _listed_name(file: Location) -> str:
 
 
 def _is_litter(file: Location) -> bool:
-    """What a killed write or macOS leaves behind."""
+    """Whether this is a file that a killed write or macOS leaves behind."""
     return bool(re.fullmatch(r"\._.*|\.DS_Store|.*\.partial", os.path.basename(file.path)))
 
 
 @dataclass(frozen=True)
 class Store:
+    """Where a store's files lie, and the reading and writing of its manifests."""
+
     root: Location
 
+    @classmethod
+    def open(cls, root: Location) -> "Store":
+        """The store in this folder, which must be one that this release can read."""
+        cls(root).format_version()  # before the path is made absolute, so that an error names it as given
+        return cls(root.absolute)
+
+    @classmethod
+    def create(cls, root: Location) -> "Store":
+        """Open a store, or make one of an empty folder. A marker that is missing or damaged is mended."""
+        store, marker = cls(root), root / STORE_MARKER
+        is_file = root.kind() == "file"
+        # The marker is looked for twice, since another convert may be starting right now.
+        if is_file or not (marker.kind() or store._may_be_marked() or marker.kind()):
+            raise FileError(root, "is not a store, and is not empty; choose a new folder")
+        if not marker.kind():
+            store._mark()
+        try:
+            store.format_version()
+        except DamagedFileError:
+            store._mark()
+        return cls(root.absolute)
+
+    def _may_be_marked(self) -> bool:
+        """Whether the folder is as good as empty, or a store that has lost its marker."""
+        return all(map(_is_litter, self.root.files())) or bool(self.index().runs)
+
     def format_version(self) -> int:
-        """Raises unless this is a store that this release can read."""
+        """The format that the marker states. A newer one, or a bad marker, raises a FileError."""
         marker = self.root / STORE_MARKER
         if not marker.kind():
             cause = "is not a store; make one with convert(), or open profiles with read()"
@@ -168,20 +197,6 @@ class Store:
     def _mark(self) -> None:
         (self.root / STORE_MARKER).write(f"{_MARKER_TEXT}\n".encode())
 
-    def create(self) -> None:
-        """Make a store of an empty folder, and mend a marker that is missing or damaged."""
-        marker, kind = self.root / STORE_MARKER, self.root.kind()
-        if kind == "file" or not marker.kind():
-            is_usable = kind != "file" and (all(map(_is_litter, self.root.files())) or self.index().runs)
-            # Another convert may be starting right now, so look for its marker once more.
-            if not is_usable and (kind == "file" or not marker.kind()):
-                raise FileError(self.root, "is not a store, and is not empty; choose a new folder")
-            self._mark()
-        try:
-            self.format_version()
-        except DamagedFileError:
-            self._mark()
-
     def part_folder(self, run: str, part: str) -> Location:
         return self.root / f"data/{run_key(run)}/{part}"
 
@@ -192,13 +207,13 @@ class Store:
         return self.root / f"runs/{run_key(run)}.parquet"
 
     def index(self) -> Index:
-        """Of several manifests of a run, the one under its own name counts, or failing that the first."""
+        """Read all manifests. Of several for a run, the one under its own name counts, or else the first."""
         files = [
             file
             for file in (self.root / "runs").files()
             if file.path.endswith(".parquet") and not _is_litter(file)
         ]
-        contents = in_threads(_entries_or_error, files, _BUCKET_THREADS if self.root.filesystem else 1)
+        contents = in_threads(_entries_or_error, files, parquet.threads_for(self.root))
         index, present, unreadable = Index(), set(map(_listed_name, files)), []
         for file, content in zip(files, contents, strict=True):
             if isinstance(content, FileError):
@@ -218,7 +233,7 @@ class Store:
         return index
 
     def commit(self, entries: list[Entry]) -> None:
-        """Make these the hosts of their run, then delete what they replace."""
+        """Make these the hosts of their run, by writing its manifest."""
         shifts = layout.shifts_ps([entry.facts["overview"]["start_time_ns"] for entry in entries])
         rows = [
             {"run": each.run, "host": each.host, "part": each.part, "file": each.file, "shift_ps": shift or 0}
@@ -229,7 +244,6 @@ class Store:
         if self.format_version() < FORMAT_VERSION:
             self._mark()
         parquet.write(self.manifest(entries[0].run), [pl.DataFrame(rows)])
-        self.tidy(entries)
 
     def tidy(self, entries: list[Entry], unwanted: Iterable[str] = ()) -> None:
         """Delete the parts that these hosts replace, and those of their run that are `unwanted`."""
@@ -240,6 +254,6 @@ class Store:
                     delete(self.part_folder(entries[0].run, part))
 
     def host_of(self, entry: Entry, limits: Limits) -> Host:
-        """The host, not yet opened nor placed in its run."""
+        """The entry as a Host, which is not yet opened nor placed in its run."""
         part = self.part(entry)
         return Host(entry.run, entry.host, entry.file, part, entry.origin, limits=limits, tags=entry.tags)

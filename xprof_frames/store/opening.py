@@ -47,7 +47,7 @@ _HOLDS = {
 
 @dataclass(frozen=True)
 class Part:
-    """A stored host."""
+    """A stored host: the folder of its files, and what the manifest knows. It is a `host.Stored`."""
 
     store: str
     folder: Location
@@ -60,14 +60,15 @@ class Part:
 
     @property
     def tables(self) -> list[str]:
-        """Those that hold the profile itself, and are no cache."""
+        """The names of the files that hold the profile itself, without the caches."""
         others = ["other_stats"] if self.facts["has_other_stats"] else []
         return ["planes", "lines", "metadata", "events", *others]
 
     def damage(self) -> FileError | None:
         """What is wrong with the first of its files that is missing or damaged."""
+        caches = ["totals", "steps"] if self.is_cache_current else []  # stale ones are never read
         try:
-            for name in self.tables + (["totals", "steps"] if self.is_cache_current else []):
+            for name in self.tables + caches:
                 parquet.verify(self.file(name))
         except FileError as error:
             return error
@@ -81,7 +82,7 @@ class Part:
         return _read(hosts, name, schema)[0]
 
     def open(self, hosts: Sequence[Host]) -> Space:
-        """Hosts whose stats have the same columns are read together."""
+        """The hosts side by side in one Space. Those whose stats have the same columns are read together."""
         alike = groupby(hosts, lambda host: _part(host).facts["regular_stats"])
         return reshape.side_by_side([_space(list(members)) for _, members in alike])
 
@@ -96,14 +97,18 @@ def _read(hosts: Sequence[Host], name: str, schema: pl.Schema) -> tuple[pl.DataF
 
 
 def _firsts(counts: Sequence[int] | pl.Series) -> Array:
+    """The first row of each of some consecutive pieces, given their lengths."""
     return bounds_of(np.array(counts, np.int64))[:-1]
 
 
 def _irregular_stats(others: pl.DataFrame) -> dict[str, Stat]:
+    """The stats that these rows of `other_stats` hold, by name."""
     if not others.height:
         return {}
     others = others.sort("name", maintain_order=True)
-    (texts, codes), blobs = dictionary(others["text"]), others["bytes"]
+    texts, codes = dictionary(others["text"])
+    blobs = others["bytes"]
+    # A value is its number, its row in `texts` or its row in `blobs`. A null text is one past the last text.
     blob_rows = pl.when(blobs.is_not_null()).then(pl.int_range(pl.len(), dtype=pl.UInt64))
     bits = others.select(pl.coalesce("bits", codes.cast(pl.UInt64), blob_rows).fill_null(len(texts)))
     has_null = (is_text(others["kind"].to_numpy()) & others["text"].is_null().to_numpy()).any()
@@ -116,6 +121,7 @@ def _irregular_stats(others: pl.DataFrame) -> dict[str, Stat]:
 
 
 def _stats(hosts: Sequence[Host], owner: str, others: pl.DataFrame) -> Stats:
+    """The stats of one table, whose columns are read when they are first asked for."""
     kinds = {name: Kind(kind) for name, kind in _part(hosts[0]).facts["regular_stats"][owner].items()}
     columns = {name: stat_columns.column_name(name, stats.TAKEN) for name in kinds}
     types = {
@@ -128,7 +134,7 @@ def _stats(hosts: Sequence[Host], owner: str, others: pl.DataFrame) -> Stats:
         if name in irregular:
             return irregular[name]
         if (values := loaded.pop(columns[name], None)) is None:
-            # Where hosts come together they are small, and opening their files costs more than decoding all.
+            # Hosts that come together are small: reading all columns costs less than opening them again.
             wanted = types if len(hosts) > 1 else {columns[name]: types[columns[name]]}
             read = _read(hosts, owner, pl.Schema(wanted))[0].to_dict()
             values = read.pop(columns[name])
@@ -139,6 +145,7 @@ def _stats(hosts: Sequence[Host], owner: str, others: pl.DataFrame) -> Stats:
 
 
 def _space(hosts: Sequence[Host]) -> Space:
+    """Read hosts that have the same stat columns. Row numbers in their files become rows of the Space."""
     facts = [_part(host).facts for host in hosts]
     schemas = {"planes": PLANES, "lines": LINES, "metadata": METADATA, "events": _EVENTS}
     frames, counts = {}, {}
@@ -155,11 +162,8 @@ def _space(hosts: Sequence[Host]) -> Space:
 
     def stats_of(owner: str) -> Stats:
         own = others.filter(owner=owner)
-        return _stats(
-            hosts,
-            owner,
-            own.with_columns(own["row"] + firsts[owner][own["host"].to_numpy()].astype(np.uint32)),
-        )
+        first_rows = firsts[owner][own["host"].to_numpy()].astype(np.uint32)
+        return _stats(hosts, owner, own.with_columns(own["row"] + first_rows))
 
     def notes(name: str) -> tuple[str, ...]:
         return tuple(text for each in facts for text in each[name])
@@ -186,8 +190,8 @@ def _space(hosts: Sequence[Host]) -> Space:
         problems=tuple(Problem(*problem) for each in facts for problem in each["problems"]),
         plane_counts=tuple(counts["planes"]) if len(hosts) > 1 else None,
     )
-    space.events.offsets[:] -= np.repeat(
-        layout.local_line_starts_ps(space, hosts), np.diff(space.line_bounds)
-    )
+    # A file counts from its host's start, and a Space from the line's. Aggregated events hold a count there.
+    line_starts = layout.local_line_starts_ps(space, hosts)
+    space.events.offsets[:] -= np.repeat(line_starts, np.diff(space.line_bounds))
     space.events.offsets[aggregated] = aggregated_counts.drop_nulls().to_numpy()
     return space

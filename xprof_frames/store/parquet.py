@@ -18,10 +18,9 @@ from xprof_frames.files.locations import Location
 from xprof_frames.model.schema import conform
 from xprof_frames.store import checksums
 
-_IO_THREADS = 16
-_TINY_BYTES = 1 << 16
-_PLAIN_BYTES = 1 << 21  # per file. Past this, text goes to Arrow as dictionaries.
-_PATH = "\0path"
+_BUCKET_THREADS = 16
+_SMALL_TABLE_BYTES = 1 << 21
+_PATH = "\0path"  # a column name that no stat can have
 _UNDECODABLE = (BadDataError, pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException)
 
 
@@ -30,6 +29,11 @@ class File(NamedTuple):
 
     location: Location
     place: str | None  # what its seal must say; None in format 1, which has no seals
+
+
+def threads_for(location: Location) -> int:
+    """How many small files to handle at once. Requests to a bucket mostly wait, and local ones do not."""
+    return _BUCKET_THREADS if location.filesystem else 1
 
 
 def place_of(folder: Location, name: str) -> str:
@@ -48,32 +52,35 @@ def write_slices(
     folders: Sequence[Location], name: str, frame: pl.DataFrame, counts: Array, rising: Sequence[str] = ()
 ) -> None:
     """Write a table of several parts, of which each gets the next `counts` rows of the frame."""
-    slices = list(zip(folders, bounds_of(counts).tolist(), counts.tolist(), strict=False))
-    if frame.estimated_size() > _PLAIN_BYTES * len(folders):
-        for folder, first, count in slices:
-            write_table(folder, name, [frame.slice(first, count)], rising)
-        return
-    whole, options = _spelled_out(frame), _options(frame, rising)
-    for folder, first, count in slices:
-        _write(folder / f"{name}.parquet", [whole.slice(first, count)], options, place_of(folder, name))
+    bounds, options = bounds_of(counts).tolist(), _options(frame, rising)
+    # One conversion to Arrow serves all slices, unless spelling out its text would take much memory.
+    is_small = frame.estimated_size() < _SMALL_TABLE_BYTES * len(folders)
+    whole = frame.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest()) if is_small else None
+
+    def write_slice(number: int) -> None:
+        folder, rows = folders[number], slice(bounds[number], bounds[number + 1])
+        table = to_arrow(frame[rows]) if whole is None else whole[rows]
+        _write(folder / f"{name}.parquet", [table], options, place_of(folder, name))
+
+    in_threads(write_slice, range(len(folders)), threads_for(folders[0]))
 
 
 def write(
     location: Location, batches: Iterable[pl.DataFrame], rising: Sequence[str] = (), place: str = ""
 ) -> None:
+    """Write a sealed file from one batch or more, which are made as they are needed."""
     rest = iter(batches)
     first = next(rest)
-    _write(location, map(to_arrow, chain([first], rest)), _options(first, rising), place)
-
-
-def _spelled_out(frame: pl.DataFrame) -> pa.Table:
-    return frame.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
+    options, tables = _options(first, rising), map(to_arrow, chain(iter([first]), rest))
+    del first  # so that it is freed once it is written
+    _write(location, tables, options, place)
 
 
 def _options(frame: pl.DataFrame, rising: Sequence[str]) -> dict[str, Any]:
-    """What the Parquet writer needs to know about these columns."""
+    """The Parquet writer's options for these columns."""
     schema = frame.schema
     return {
+        "compression": "zstd",
         "store_schema": False,  # so that dictionaries read back as plain strings
         "use_dictionary": [name for name, dtype in schema.items() if dtype == pl.String or dtype.is_float()],
         "column_encoding": {name: "DELTA_BINARY_PACKED" for name in rising if name in schema},
@@ -87,11 +94,7 @@ def _write(location: Location, tables: Iterable[pa.Table], options: dict[str, An
         writer = None
         for table in tables:
             if not writer:
-                # Zstandard takes longer to start, for each column, than to compress a tiny table.
-                compression = "snappy" if table.nbytes < _TINY_BYTES else "zstd"
-                writer = pq.ParquetWriter(
-                    unsealed, table.schema, metadata_collector=metadata, compression=compression, **options
-                )
+                writer = pq.ParquetWriter(unsealed, table.schema, metadata_collector=metadata, **options)
                 stack.enter_context(writer)
             writer.write_table(table)
     data = memoryview(unsealed.getvalue()).cast("B")
@@ -106,6 +109,7 @@ def damaged(location: Location, why: object) -> DamagedFileError:
 
 @contextlib.contextmanager
 def _explaining(location: Location) -> Iterator[None]:
+    """Turn what goes wrong while reading a stored file into a FileError that names it and the remedy."""
     try:
         with location.explaining():
             try:
@@ -143,7 +147,7 @@ def verify(file: File, columns: Sequence[str] | None = None) -> None:
 
 
 def _verified_copy(remote: Any, place: str, columns: Sequence[str] | None) -> Any:
-    """The file with zeros where other columns lie, so that nothing is downloaded twice or in vain."""
+    """Download and verify these columns, and give them as a file that has zeros where the others lie."""
     copy = np.zeros(remote.size(), np.uint8)
     for start, piece in checksums.verified_pieces(remote.read_at, len(copy), place, columns):
         copy.data[start : start + len(piece)] = piece
@@ -151,7 +155,9 @@ def _verified_copy(remote: Any, place: str, columns: Sequence[str] | None) -> An
 
 
 def read(file: File, columns: Sequence[str] | None = None) -> pl.DataFrame:
-    (location, place), wanted = file, None if columns is None else list(columns)
+    """Verify and read these columns of a file, or all of them."""
+    location, place = file
+    wanted = None if columns is None else list(columns)
     with _explaining(location):
         if not location.filesystem:
             with open(location.path, "rb", buffering=0) as opened:
@@ -171,17 +177,20 @@ def read_many(files: Sequence[File], schema: pl.Schema) -> tuple[pl.DataFrame, l
         for file in files:
             if file.place:
                 verify(file, names)
-        paths = [file.location.path for file in files]
-        with contextlib.suppress(OSError, *_UNDECODABLE):  # one by one, the error names its file
-            whole = pl.scan_parquet(
-                paths,
-                schema=schema,
-                glob=False,
-                hive_partitioning=False,
-                extra_columns="ignore",
-                include_file_paths=_PATH,
-            ).collect()
-            counts = {path: count for count, path in whole[_PATH].rle().struct.unnest().rows()}
-            return whole.drop(_PATH).rechunk(), [counts.get(path, 0) for path in paths]
-    frames = in_threads(lambda file: conform(read(file, names), schema), files, _IO_THREADS)
+        with contextlib.suppress(OSError, *_UNDECODABLE):  # read one by one below, the error names its file
+            return _scan_together([file.location.path for file in files], schema)
+    frames = in_threads(lambda file: conform(read(file, names), schema), files, _BUCKET_THREADS)
     return pl.concat([pl.DataFrame(schema=schema), *frames], rechunk=True), list(map(len, frames))
+
+
+def _scan_together(paths: list[str], schema: pl.Schema) -> tuple[pl.DataFrame, list[int]]:
+    whole = pl.scan_parquet(
+        paths,
+        schema=schema,
+        glob=False,
+        hive_partitioning=False,
+        extra_columns="ignore",
+        include_file_paths=_PATH,
+    ).collect()
+    counts = {path: count for count, path in whole[_PATH].rle().struct.unnest().rows()}
+    return whole.drop(_PATH).rechunk(), [counts.get(path, 0) for path in paths]

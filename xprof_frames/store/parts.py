@@ -1,7 +1,7 @@
 """Writing hosts, each as a part: a folder of Parquet files.
 
 Building a table costs a small host more than writing it. So hosts with the same columns share the
-building, and each file is a slice of the result. It holds what it would hold if its host had been alone.
+building, and each file is a slice of the result. It has the rows that its host would get alone.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, bounds_of, nullable, row_count
+from xprof_frames.arrays import Array, bounds_of, in_threads, nullable, row_count
 from xprof_frames.files.locations import Location
 from xprof_frames.model import cache, event_data, layout, step_windows, totals
 from xprof_frames.model.host import Host
@@ -30,24 +30,14 @@ _Layouts = dict[str, stats.StatLayout]  # by table
 
 
 def write(hosts: Sequence[Host], folders: Sequence[Location]) -> list[Facts]:
-    """Write each host, which was read from a file, into its folder."""
-    spaces = [Shard.of(host).space for host in hosts]
-    layouts = [
-        {owner: stats.layout_of(owned) for owner, owned in stats.by_owner(space).items()} for space in spaces
-    ]
+    """Write each host, which was read from a file, into its folder, and give its facts."""
     shard = _side_by_side(hosts)
-    sizes = {
-        "planes": [space.planes.height for space in spaces],
-        "lines": [space.lines.height for space in spaces],
-        "metadata": [space.metadata.height for space in spaces],
-        "events": [len(space.events) for space in spaces],
-    }
-    bounds = {table: bounds_of(np.array(counts)) for table, counts in sizes.items()}
-    for first, stop in _alike(layouts, bounds["events"]):
-        own_bounds = {table: each[first : stop + 1] for table, each in bounds.items()}
-        _Group(shard, hosts[first:stop], folders[first:stop], layouts[first], own_bounds).write()
-    cached = _write_caches(shard, hosts, folders)
-    return [_facts(host, own) | figures for host, own, figures in zip(hosts, layouts, cached, strict=True)]
+    _places(shard)  # opens the shard once, rather than once in each thread
+    # The Parquet writer releases the GIL, so the caches' queries can run meanwhile. A lone host may be
+    # large, and takes one job at a time to save memory.
+    jobs, threads = [_write_tables, _write_caches], 2 if len(hosts) > 1 else 1
+    of_tables, of_caches = in_threads(lambda job: job(shard, hosts, folders), jobs, threads)
+    return [own | figures for own, figures in zip(of_tables, of_caches, strict=True)]
 
 
 def write_cache(host: Host, folder: Location) -> Facts:
@@ -58,7 +48,7 @@ def write_cache(host: Host, folder: Location) -> Facts:
 
 @functools.cache
 def cache_version() -> str:
-    """Changes with the rules, and with the columns that are cached."""
+    """A text that changes with the rules, and with the columns that are cached."""
     columns = sorted(
         f"{name} {dtype}"
         for each in (totals.TOTALS, step_windows.CACHED, *cache.FIGURES.values())
@@ -68,8 +58,27 @@ def cache_version() -> str:
 
 
 def _side_by_side(hosts: Sequence[Host]) -> Shard:
-    """Each host is a run, named by its position, so that none affects the step numbers of another."""
+    """A shard in which each host is a run, named by its position, so that none affects another's steps."""
     return Shard.of(*(replace(host, run=str(key)) for key, host in enumerate(hosts)))
+
+
+def _write_tables(shard: Shard, hosts: Sequence[Host], folders: Sequence[Location]) -> list[Facts]:
+    """Write the files that hold the profiles themselves. `shard` has the hosts `_side_by_side`."""
+    spaces = [Shard.of(host).space for host in hosts]
+    layouts = [
+        {table: stats.layout_of(owned) for table, owned in stats.by_owner(space).items()} for space in spaces
+    ]
+    sizes = {
+        "planes": [space.planes.height for space in spaces],
+        "lines": [space.lines.height for space in spaces],
+        "metadata": [space.metadata.height for space in spaces],
+        "events": [len(space.events) for space in spaces],
+    }
+    bounds = {table: bounds_of(np.array(counts)) for table, counts in sizes.items()}
+    for first, stop in _alike(layouts, bounds["events"]):
+        own_bounds = {table: each[first : stop + 1] for table, each in bounds.items()}
+        _Group(shard, hosts[first:stop], folders[first:stop], layouts[first], own_bounds).write()
+    return list(map(_facts, hosts, layouts))
 
 
 def _row_group_size(layouts: _Layouts) -> int:
@@ -78,7 +87,7 @@ def _row_group_size(layouts: _Layouts) -> int:
 
 
 def _alike(layouts: Sequence[_Layouts], event_bounds: Array) -> Iterator[tuple[int, int]]:
-    """Ranges of hosts that have the same columns, and are one host or fit in one row group."""
+    """Cut the hosts into ranges that have the same columns. The events of several fit in one row group."""
     first = 0
     for key, own in enumerate(layouts[1:], 1):
         if own != layouts[first] or event_bounds[key + 1] - event_bounds[first] > _row_group_size(own):
@@ -89,6 +98,7 @@ def _alike(layouts: Sequence[_Layouts], event_bounds: Array) -> Iterator[tuple[i
 
 @remembered
 def _places(shard: Shard) -> pl.DataFrame:
+    """The columns that an event takes from its line, with a row per line."""
     return layout.lines(shard).select("plane", "device", "line", "line_id", "line_kind")
 
 
@@ -111,12 +121,8 @@ class _Group:
             firsts = range(rows.start, rows.stop, size) or [rows.start]
             batches = (self._events(slice(first, min(first + size, rows.stop))) for first in firsts)
             parquet.write_table(self.folders[0], "events", batches, _RISING)
-        for table, whole in {
-            "planes": space.planes,
-            "metadata": space.metadata,
-            "lines": space.lines,
-        }.items():
-            frame = whole[self._rows(table)]
+        for table in ("planes", "metadata", "lines"):
+            frame = getattr(space, table)[self._rows(table)]
             if table != "planes":
                 frame = frame.with_columns(frame["plane"] - self._firsts("planes", self._counts(table)))
             if table != "lines":
@@ -132,7 +138,7 @@ class _Group:
         return np.diff(self.bounds[table])
 
     def _firsts(self, table: str, counts: Array) -> Array:
-        """Each host's first row of a table, `counts` times. A file counts rows from there."""
+        """Repeat each host's first row in a table. Less this, a row of the shard is a row of its own file."""
         return np.repeat(self.bounds[table][:-1].astype(np.uint32), counts)
 
     def _stat_columns(self, table: str, rows: slice) -> list[pl.Series]:
@@ -167,6 +173,7 @@ class _Group:
 
 
 def _repeated(texts: Sequence[str], counts: Array) -> pl.Series:
+    """A column that holds each text as many times as its count says."""
     column = pl.Series(texts)
     return pl.concat([column.new_from_index(row, count) for row, count in enumerate(counts)])
 
@@ -180,6 +187,7 @@ def _write_by_host(folders: Sequence[Location], table: str, frame: pl.DataFrame)
 
 
 def _facts(host: Host, layouts: _Layouts) -> Facts:
+    """What the manifest must keep to open the host again, and the values of `cache.FACTS`."""
     space = Shard.of(host).space
     return {name: fact(host) for name, fact in cache.FACTS.items()} | {
         "regular_stats": {table: each.regular for table, each in layouts.items()},
@@ -193,7 +201,7 @@ def _facts(host: Host, layouts: _Layouts) -> Facts:
 
 
 def _write_caches(shard: Shard, hosts: Sequence[Host], folders: Sequence[Location]) -> list[Facts]:
-    """`shard` has the hosts `_side_by_side`."""
+    """Write the files that follow from rules. `shard` has the hosts `_side_by_side`."""
     summed = pl.concat(totals.totals(shard, side, totals.TOTALS.names()) for side in SIDES)
     first_planes = layout.planes(shard).select(pl.col("plane_row").min().over("host_key")).to_series()
     summed = summed.with_columns(pl.col("plane_row") - first_planes.gather(summed["plane_row"]))

@@ -31,7 +31,7 @@ class Task:
 
 
 def keep_stored_names(inputs: Sequence[Input], stored: Sequence[Entry]) -> list[Input]:
-    """A folder that is stored keeps its run's name. A new one whose name is taken uses more of its path."""
+    """Give a stored folder its run's name, and a new one whose name is taken more of its path."""
     names = {tuple(entry.folder): entry.run for entry in stored if entry.folder}
     taken, wanted = {entry.run for entry in stored}, {source.run for source in inputs}
     for source in inputs:
@@ -46,6 +46,7 @@ def keep_stored_names(inputs: Sequence[Input], stored: Sequence[Entry]) -> list[
 
 
 def plan(inputs: Sequence[Input], stored: Sequence[Entry], limits: Limits) -> list[Task]:
+    """A task per input, with the stored host that it updates, or else a name that is free in its run."""
     by_origin = {(entry.run, entry.origin): entry for entry in stored}
     given = {source.origin for source in inputs}
     not_given = [entry for entry in stored if entry.origin not in given]
@@ -90,7 +91,7 @@ def _place(run: str, host: str | None, origin: str) -> _Place:
 
 
 def _pop_other_form(stored: dict[_Place, Entry], place: _Place) -> Entry | None:
-    """The stored host whose file is now zipped, reached through a link, or given in another format."""
+    """Take out the stored host whose file is now zipped, reached through a link, or in another format."""
     if place in stored:
         return stored.pop(place)
     # `perfetto_trace.json.gz` names no host, and is the same capture as the file beside it.
@@ -102,6 +103,7 @@ def _pop_other_form(stored: dict[_Place, Entry], place: _Place) -> Entry | None:
 
 
 def _recorded_name(source: Input, limits: Limits) -> str:
+    """The host's name within an input that has no file name."""
     try:
         return reading.read_host(source, limits).name
     except FileError:

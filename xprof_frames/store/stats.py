@@ -53,6 +53,7 @@ def _is_regular(stat: Stat, dtype: DType, holds: int) -> bool:
 
 
 def layout_of(stats: Stats) -> StatLayout:
+    """Decide which columns these stats get, and which of them `other_stats` must hold too."""
     holdings = stat_columns.holdings_of(stats)
     columns = stat_columns.declare(holdings, TAKEN)
     regular = {
@@ -64,6 +65,7 @@ def layout_of(stats: Stats) -> StatLayout:
 
 
 def columns(stats: Stats, layout: StatLayout, rows: slice) -> list[pl.Series]:
+    """The stat columns of these rows of their table."""
     return [
         stat_columns.column(stats, name, rows, dtype).alias(column)
         for column, (name, dtype) in layout.columns.items()

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import NamedTuple
 
 import polars as pl
@@ -13,7 +12,6 @@ from xprof_frames.errors import FileError
 from xprof_frames.files import naming, sources
 from xprof_frames.files.locations import Location
 from xprof_frames.files.sources import Input
-from xprof_frames.formats import load
 from xprof_frames.limits import Limits
 from xprof_frames.model import reading
 from xprof_frames.model.host import Host, Memory
@@ -21,7 +19,8 @@ from xprof_frames.store import duplicates, parts
 from xprof_frames.store.manifests import Entry, Store, digest_of
 from xprof_frames.store.planning import Task
 
-_TOGETHER = 32
+_BATCH_FILES, _BATCH_BYTES = 64, 16 << 20
+_USUAL_ZIP_RATIO = 8
 
 
 class Result(NamedTuple):
@@ -29,40 +28,57 @@ class Result(NamedTuple):
     entry: Entry
 
 
-def batches(tasks: Sequence[Task]) -> list[list[int]]:
-    """The positions of the tasks, with small files together, but in enough batches for all threads."""
-    most = min(len(tasks) // pl.thread_pool_size(), _TOGETHER) or 1
-    found = []
-    for is_small, members in groupby(range(len(tasks)), lambda position: tasks[position].source.is_small):
-        positions, size = list(members), most if is_small else 1
-        found += [positions[first : first + size] for first in range(0, len(positions), size)]
+def batches(tasks: Sequence[Task], has_workers: bool) -> list[list[int]]:
+    """The positions of the tasks, with consecutive small files together.
+
+    Each batch runs the same queries, which hold the GIL. So only workers gain from more and smaller batches.
+    """
+    most = min(len(tasks) // pl.thread_pool_size(), _BATCH_FILES) if has_workers else _BATCH_FILES
+    found: list[list[int]] = []
+    room = 0
+    for position, task in enumerate(tasks):
+        size = _weight(task.source)
+        if size > room or len(found[-1]) >= most:
+            found.append([])
+            room = _BATCH_BYTES
+        found[-1].append(position)
+        room -= size
     return found
+
+
+def _weight(source: Input) -> int:
+    """How many bytes of a batch the input takes. One that is not small takes them all."""
+    if not source.size or not source.is_small:
+        return _BATCH_BYTES
+    return source.size * _USUAL_ZIP_RATIO if source.label.endswith(".gz") else source.size
 
 
 def store_batch(
     store: Store, limits: Limits, on_error: str, tasks: Sequence[Task]
 ) -> list[Result | FileError]:
-    """A result per task. A fault of the store is returned, since one that is raised blames the input."""
+    """Store a batch, and give a result per task.
+
+    An error in writing the store is returned, since a raised one would count as the input's failure.
+    """
     results: dict[int, Result | FileError] = {}
     small: dict[int, tuple[Result, memoryview]] = {}
     for number, task in enumerate(tasks):
         result, content = _examine(store, task, limits)
         if content is None:
             results[number] = result
-        elif len(content) < sources.SMALL_BYTES:  # a small zipped file may have grown
+        elif len(content) < sources.SMALL_BYTES:  # measured once unzipped
             small[number] = result, content
         else:
             host = reading.read_host(task.source, limits, on_error, content)
-            del content  # writing needs the memory
+            del content  # frees memory for the writing
             (results[number],) = _written(store, [host], [result])
     if small:
         examined, contents = zip(*small.values(), strict=True)
-        inputs, spaces = [tasks[number].source for number in small], load.load_together(contents, limits)
+        inputs = [tasks[number].source for number in small]
+        together = reading.read_together(inputs, contents, limits)
         hosts = [
-            reading.host_of(source, space, limits)
-            if space
-            else reading.read_host(source, limits, on_error, content)
-            for source, space, content in zip(inputs, spaces, contents, strict=True)
+            host or reading.read_host(source, limits, on_error, content)
+            for host, source, content in zip(together, inputs, contents, strict=True)
         ]
         results.update(zip(small, _written(store, hosts, examined), strict=True))
     return [results[number] for number in range(len(tasks))]
@@ -101,7 +117,7 @@ def _examine(store: Store, task: Task, limits: Limits) -> tuple[Result, memoryvi
     entry = Entry(
         run=source.run,
         host=task.host,
-        # The same input always gets the same folder, so a rerun or a rival overwrites it with the same.
+        # The same input always gets the same folder, so a rerun or a rival writes the same files there.
         part=digest_of(digest.encode(), task.host.encode())[:20],
         file=source.label,
         origin=task.origin,
@@ -126,9 +142,11 @@ def _examine(store: Store, task: Task, limits: Limits) -> tuple[Result, memoryvi
 
 
 def _version(source: Input) -> str | None:
-    """None where the file has no modification time, so that only its content tells whether it changed."""
-    version = source.content.version() if isinstance(source.content, Location) else None
-    return None if not version or version.endswith(("-None", "-0")) else version
+    """The file's size and time. None if it has no time, so that only its content tells whether it changed."""
+    if not isinstance(source.content, Location):
+        return None
+    version = source.content.version()
+    return None if version.endswith(("-None", "-0")) else version
 
 
 def _has_moved(entry: Entry, source: Input) -> bool:

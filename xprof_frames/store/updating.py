@@ -31,37 +31,35 @@ def convert(
     limits: Limits,
     on_error: str,
 ) -> pl.DataFrame:
+    """Store the inputs, and give a row for each. `is_named` says that the caller chose their run's name."""
     if bad := [name for name in tags if not re.fullmatch(r"\w+", str(name))]:
         raise UsageError(f"a tag's name becomes a column, so use letters, digits and _, not {bad[0]!r}")
-    Store(root).create()
-    store = Store(root.absolute)
-    texts = {name: str(value) for name, value in tags.items()}
+    store = Store.create(root)
+    texts = {str(name): str(value) for name, value in tags.items()}
     with locks.converting(store.root):
         index = store.index()
         named = inputs if is_named else planning.keep_stored_names(inputs, index.entries)
         tasks = planning.plan(named, index.entries, limits)
-        sizes, of_run = Counter(task.run for task in tasks), defaultdict[str, list[Outcome]](list)
-        outcomes, runs = {}, dict(index.runs)
+        sizes = Counter(task.run for task in tasks)
+        outcomes: dict[int, Outcome] = {}
+        of_run: dict[str, list[Outcome]] = defaultdict(list)
+        runs = dict(index.runs)
         work = partial(storing.store_batch, store, limits, on_error)
-        for position, result, cause in run_batches(
-            "converting", work, tasks, storing.batches(tasks), executor
-        ):
+        batches = storing.batches(tasks, has_workers=executor is not None)
+        for position, result, cause in run_batches("converting", work, tasks, batches, executor):
             if isinstance(result, FileError):
                 raise _unwritable(root, result)
             task, run = tasks[position], tasks[position].run
             outcomes[position] = Outcome(task, *result) if result else Outcome(task, "failed", cause=cause)
             of_run[run].append(outcomes[position])
-            if len(of_run[run]) == sizes[run]:
+            if len(of_run[run]) == sizes[run]:  # commit at once, so that an interruption keeps this run
                 with _changing_manifests(store):
                     current = current_hosts(store, index, run)
                     runs[run] = commit(store, current, of_run.pop(run), texts, may_retag=len(sizes) == 1)
         if not all(store.part(entry).is_cache_current for hosts in runs.values() for entry in hosts):
             _refresh_caches(store, executor, limits)
     _warn_of_lost_runs(store, index, runs)
-    if not_retagged := sum(
-        any(not texts.items() <= each.tags.items() for each in runs[run]) for run in sizes
-    ):
-        warn(f"{not_retagged:,} unchanged runs keep their tags; convert a run alone to change them")
+    _warn_of_kept_tags([runs[run] for run in sizes], texts)
     return _report([outcomes[position] for position in range(len(tasks))], runs)
 
 
@@ -79,6 +77,7 @@ def _changing_manifests(store: Store) -> Iterator[None]:
 
 
 def _refreshed(store: Store, limits: Limits, entry: Entry) -> Entry:
+    """Write the host's caches anew, and give its entry with their facts."""
     cached = parts.write_cache(store.host_of(entry, limits), store.part_folder(entry.run, entry.part))
     return replace(entry, facts=entry.facts | cached)
 
@@ -100,10 +99,10 @@ def _refresh_caches(store: Store, executor: Executor | None, limits: Limits) -> 
 
 
 def _report(outcomes: Sequence[Outcome], runs: Mapping[str, Sequence[Entry]]) -> pl.DataFrame:
-    """A row per input. `runs` has the hosts as committed."""
+    """The table that `convert` returns. `runs` has the hosts as they were committed."""
     entries = [entry for hosts in runs.values() for entry in hosts]
     originals = {(entry.run, origin): entry for entry in entries for origin in entry.copies}
-    # Across runs, the host that had a capture first holds it.
+    # Where runs share a capture, `copy_of` names the host that had it first, so fresh hosts sort last.
     fresh = {(each.task.run, each.host) for each in outcomes if each.status in ("converted", "replaced")}
     holders: dict[str, str] = {}
     for entry in sorted(entries, key=lambda entry: (entry.run, entry.host) in fresh):
@@ -119,6 +118,11 @@ def _report(outcomes: Sequence[Outcome], runs: Mapping[str, Sequence[Entry]]) ->
             copy_of = holder if holder != f"{run}/{host}" else None
         rows.append((run, host, each.task.source.label, status, each.cause, copy_of))
     return pl.DataFrame(rows, CONVERSION.schema, orient="row")
+
+
+def _warn_of_kept_tags(runs: Sequence[Sequence[Entry]], tags: Mapping[str, str]) -> None:
+    if count := sum(any(not tags.items() <= each.tags.items() for each in hosts) for hosts in runs):
+        warn(f"{count:,} unchanged runs keep their tags; convert a run alone to change them")
 
 
 def _warn_of_lost_runs(store: Store, index: Index, rebuilt: Mapping[str, Sequence[Entry]]) -> None:

@@ -21,13 +21,8 @@ _HALF_WRITTEN = re.compile(r"\.[0-9a-f]{32}\.partial$")
 _DAY_SECONDS = 24 * 3600
 
 
-def _opened(root: Location) -> Store:
-    Store(root).format_version()
-    return Store(root.absolute)
-
-
 def _unused(store: Store, index: Index) -> dict[str, list[Location]]:
-    """By path within the store, the unnamed parts and the half-written files, each with its files."""
+    """The parts that no manifest names and the half-written files, by path in the store, with their files."""
     entries = index.entries
     for _, copy in index.copies:
         with contextlib.suppress(FileError):
@@ -46,7 +41,8 @@ def _unused(store: Store, index: Index) -> dict[str, list[Location]]:
 
 
 def check(root: Location, executor: Executor | None) -> pl.DataFrame:
-    store = _opened(root)
+    """Verify every file, and give a row per host and per stray file."""
+    store = Store.open(root)
     index = store.index()
     entries = index.entries
     parts = [store.part(entry) for entry in entries]
@@ -57,15 +53,18 @@ def check(root: Location, executor: Executor | None) -> pl.DataFrame:
         entry, folder = entries[position], str(parts[position].folder)
         if cause:
             raise FileError(folder, f"could not be checked: {cause}")
-        whole = (folder, "ok" if entry.is_sealed else "readable", None)
-        rows.append((entry.run, entry.host, *((damage.file, "damaged", damage.cause) if damage else whole)))
+        if damage:
+            rows.append((entry.run, entry.host, damage.file, "damaged", damage.cause))
+        else:
+            rows.append((entry.run, entry.host, folder, "ok" if entry.is_sealed else "readable", None))
     rows += [(run, None, str(file), "duplicate", None) for run, file in index.copies]
     rows += [(None, None, str(store.root / path), "unused", None) for path in _unused(store, index)]
     return pl.DataFrame(rows, STORE_CHECK.schema, orient="row").sort("run", "host", "file", nulls_last=True)
 
 
 def remove_run(root: Location, run: str) -> None:
-    store = _opened(root)
+    """Delete a run's manifests, copies and damaged ones included, and then its parts."""
+    store = Store.open(root)
     with locks.deleting(store.root):
         index = store.index()
         manifests = [*index.copies, *index.manifests.items(), *((name, file) for name, file, _ in index.lost)]
@@ -78,6 +77,7 @@ def remove_run(root: Location, run: str) -> None:
 
 
 def _is_old(file: Location) -> bool:
+    """Whether the file is known to be over a day old."""
     with file.explaining():
         if not file.filesystem:
             return time.time() - os.path.getmtime(file.path) > _DAY_SECONDS
@@ -86,7 +86,8 @@ def _is_old(file: Location) -> bool:
 
 
 def clean(root: Location, force: bool) -> list[str]:
-    store = _opened(root)
+    """Delete what is unused, and give its paths. Without a lock or `force`, only what is old goes."""
+    store = Store.open(root)
     with locks.deleting(store.root) as is_alone:
         unused = _unused(store, store.index())
         doomed = [

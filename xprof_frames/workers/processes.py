@@ -28,7 +28,7 @@ class WorkerDiedError(XprofFramesError):
 
 
 def _serve(tasks: Connection, lifeline: Connection, prepare: Callable[[], object] | None) -> None:
-    """Leave Ctrl-C to the parent, and end as soon as it closes the lifeline or dies."""
+    """A worker's loop. It leaves Ctrl-C to the parent, and ends once that closes the lifeline or dies."""
 
     def watch() -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -40,12 +40,13 @@ def _serve(tasks: Connection, lifeline: Connection, prepare: Callable[[], object
     if prepare:
         prepare()
     with contextlib.suppress(EOFError, OSError):
-        tasks.send(None)
+        tasks.send(None)  # tells the parent that it has started
         while True:
             tasks.send_bytes(_outcome(tasks.recv_bytes()))
 
 
 def _outcome(task: bytes) -> bytes:
+    """Run a pickled task, and pickle its result and its error. An error that cannot travel becomes text."""
     try:
         return pickle.dumps((pickle.loads(task)(), None))
     except BaseException as error:  # a panic of Polars is no Exception
@@ -66,6 +67,7 @@ class Processes(ThreadPoolExecutor):
         self._started: list[Any] = []
 
     def _start(self) -> Connection:
+        """Start a worker, and wait until it is ready. Once one has failed by itself, no more are tried."""
         if not self._cannot_start:
             if sys.platform != "win32":
                 # The child inherits this mask, so Ctrl-C cannot hit it while it imports.
@@ -90,6 +92,7 @@ class Processes(ThreadPoolExecutor):
         )
 
     def _free_worker(self) -> Connection:
+        """An idle worker that is still alive, or else a new one."""
         with contextlib.suppress(queue.Empty):
             while (worker := self._free.get_nowait()).poll():  # it died while it had no task
                 worker.close()

@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
 
 
 def expect_executor(executor: object) -> None:
+    """Raise a UsageError for what is no executor, or one that forks."""
     if executor is not None and not hasattr(executor, "submit"):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
     # No pool says in public how it starts processes. The second name is loky's.
@@ -51,6 +52,7 @@ def outcomes(
         pending[future] = position, task
 
     def take(only_first: bool = in_order) -> list[Outcome]:
+        """Wait for any pending task, or for the one submitted first, and give those that are done."""
         done = interrupts.some_done(list(islice(pending, 1 if only_first else None)))
         return [_outcome(*pending.pop(future), future) for future in done]
 
@@ -93,7 +95,7 @@ def _is_lost(outcome: Outcome) -> bool:
 
 
 def _replacement(pool: Executor) -> Processes:
-    """A broken pool takes no more tasks. This has as many workers, and prepares them in the same way."""
+    """Processes to stand in for a broken pool, which takes no more tasks: as many, with its initializer."""
     initializer = getattr(pool, "_initializer", None)
     prepare = partial(initializer, *getattr(pool, "_initargs", ())) if initializer else None
     return Processes(getattr(pool, "_max_workers", 1), prepare)
