@@ -56,6 +56,7 @@ def test_hosts_with_the_same_columns_get_their_own_rows(tmp_path, batch_sizes, m
     assert contents(tmp_path / "together") == contents(tmp_path / "alone")
 
 
+@spaces.ignore_warnings
 def test_odd_hosts_get_the_files_that_they_get_alone(tmp_path, batch_sizes, monkeypatch):
     no_events = spaces.space(spaces.threads([]))
     # Neighbours with one seed have the same columns, and so are built as one table.
