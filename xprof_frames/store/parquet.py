@@ -1,9 +1,9 @@
 """Reading and writing the store's Parquet files, here or in a bucket."""
 
 import contextlib
-import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -11,15 +11,16 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from xprof_frames.arrays import in_threads
+from xprof_frames.arrays import Array, bounds_of, in_threads
 from xprof_frames.edit.export import to_arrow
 from xprof_frames.errors import BadDataError, DamagedFileError, FileError
 from xprof_frames.files.locations import Location
 from xprof_frames.model.schema import conform
 from xprof_frames.store import checksums
 
-_IO_THREADS = 16
-_PATH = "\0path"
+_BUCKET_THREADS = 16
+_SMALL_TABLE_BYTES = 1 << 21
+_PATH = "\0path"  # a column name that no stat can have
 _UNDECODABLE = (BadDataError, pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException)
 
 
@@ -30,6 +31,11 @@ class File(NamedTuple):
     place: str | None  # what its seal must say; None in format 1, which has no seals
 
 
+def threads_for(location: Location) -> int:
+    """How many small files to handle at once. Requests to a bucket mostly wait, and local ones do not."""
+    return _BUCKET_THREADS if location.filesystem else 1
+
+
 def place_of(folder: Location, name: str) -> str:
     """A file's run key, part and name. Its seal holds these, so that it cannot stand in for another."""
     return "/".join([*folder.path.replace(os.sep, "/").rsplit("/", 2)[1:], name])
@@ -38,43 +44,62 @@ def place_of(folder: Location, name: str) -> str:
 def write_table(
     folder: Location, name: str, batches: Iterable[pl.DataFrame], rising: Sequence[str] = ()
 ) -> None:
+    """Write a table of a part, with a row group per batch. `rising` columns are stored as differences."""
     write(folder / f"{name}.parquet", batches, rising, place_of(folder, name))
+
+
+def write_slices(
+    folders: Sequence[Location], name: str, frame: pl.DataFrame, counts: Array, rising: Sequence[str] = ()
+) -> None:
+    """Write a table of several parts, of which each gets the next `counts` rows of the frame."""
+    bounds, options = bounds_of(counts).tolist(), _options(frame, rising)
+    # One conversion to Arrow serves all slices, unless spelling out its text would take much memory.
+    is_small = frame.estimated_size() < _SMALL_TABLE_BYTES * len(folders)
+    whole = frame.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest()) if is_small else None
+
+    def write_slice(number: int) -> None:
+        folder, rows = folders[number], slice(bounds[number], bounds[number + 1])
+        table = to_arrow(frame[rows]) if whole is None else whole[rows]
+        _write(folder / f"{name}.parquet", [table], options, place_of(folder, name))
+
+    in_threads(write_slice, range(len(folders)), threads_for(folders[0]))
 
 
 def write(
     location: Location, batches: Iterable[pl.DataFrame], rising: Sequence[str] = (), place: str = ""
 ) -> None:
-    """A row group per batch. Columns that mostly rise are stored as differences."""
-    plain, metadata = io.BytesIO(), list[Any]()
+    """Write a sealed file from one batch or more, which are made as they are needed."""
+    rest = iter(batches)
+    first = next(rest)
+    options, tables = _options(first, rising), map(to_arrow, chain(iter([first]), rest))
+    del first  # so that it is freed once it is written
+    _write(location, tables, options, place)
+
+
+def _options(frame: pl.DataFrame, rising: Sequence[str]) -> dict[str, Any]:
+    """The Parquet writer's options for these columns."""
+    schema = frame.schema
+    return {
+        "compression": "zstd",
+        "store_schema": False,  # so that dictionaries read back as plain strings
+        "use_dictionary": [name for name, dtype in schema.items() if dtype == pl.String or dtype.is_float()],
+        "column_encoding": {name: "DELTA_BINARY_PACKED" for name in rising if name in schema},
+        "write_statistics": [name for name in ("run", "host", "plane", "line", *rising) if name in schema],
+    }
+
+
+def _write(location: Location, tables: Iterable[pa.Table], options: dict[str, Any], place: str) -> None:
+    unsealed, metadata = pa.BufferOutputStream(), list[Any]()
     with contextlib.ExitStack() as stack:
         writer = None
-        for table in map(to_arrow, batches):
-            writer = writer or stack.enter_context(
-                pq.ParquetWriter(
-                    plain,
-                    table.schema,
-                    metadata_collector=metadata,
-                    compression="zstd",
-                    store_schema=False,  # so that dictionaries read back as plain strings
-                    use_dictionary=[
-                        field.name
-                        for field in table.schema
-                        if pa.types.is_dictionary(field.type) or pa.types.is_floating(field.type)
-                    ],
-                    column_encoding={
-                        name: "DELTA_BINARY_PACKED" for name in rising if name in table.column_names
-                    },
-                    write_statistics=[
-                        name
-                        for name in ("run", "host", "plane", "line", *rising)
-                        if name in table.column_names
-                    ],
-                )
-            )
+        for table in tables:
+            if not writer:
+                writer = pq.ParquetWriter(unsealed, table.schema, metadata_collector=metadata, **options)
+                stack.enter_context(writer)
             writer.write_table(table)
+    data = memoryview(unsealed.getvalue()).cast("B")
     with location.writing() as file:
-        for piece in checksums.sealed(plain.getbuffer(), metadata[0], set(table.column_names), place):
-            file.write(piece)
+        file.writelines(checksums.sealed(data, metadata[0], table.schema.names, place))
 
 
 def damaged(location: Location, why: object) -> DamagedFileError:
@@ -84,6 +109,7 @@ def damaged(location: Location, why: object) -> DamagedFileError:
 
 @contextlib.contextmanager
 def _explaining(location: Location) -> Iterator[None]:
+    """Turn what goes wrong while reading a stored file into a FileError that names it and the remedy."""
     try:
         with location.explaining():
             try:
@@ -121,7 +147,7 @@ def verify(file: File, columns: Sequence[str] | None = None) -> None:
 
 
 def _verified_copy(remote: Any, place: str, columns: Sequence[str] | None) -> Any:
-    """The file with zeros where other columns lie, so that nothing is downloaded twice or in vain."""
+    """Download and verify these columns, and give them as a file that has zeros where the others lie."""
     copy = np.zeros(remote.size(), np.uint8)
     for start, piece in checksums.verified_pieces(remote.read_at, len(copy), place, columns):
         copy.data[start : start + len(piece)] = piece
@@ -129,7 +155,9 @@ def _verified_copy(remote: Any, place: str, columns: Sequence[str] | None) -> An
 
 
 def read(file: File, columns: Sequence[str] | None = None) -> pl.DataFrame:
-    (location, place), wanted = file, None if columns is None else list(columns)
+    """Verify and read these columns of a file, or all of them."""
+    location, place = file
+    wanted = None if columns is None else list(columns)
     with _explaining(location):
         if not location.filesystem:
             with open(location.path, "rb", buffering=0) as opened:
@@ -149,17 +177,20 @@ def read_many(files: Sequence[File], schema: pl.Schema) -> tuple[pl.DataFrame, l
         for file in files:
             if file.place:
                 verify(file, names)
-        paths = [file.location.path for file in files]
-        with contextlib.suppress(OSError, *_UNDECODABLE):  # one by one, the error names its file
-            whole = pl.scan_parquet(
-                paths,
-                schema=schema,
-                glob=False,
-                hive_partitioning=False,
-                extra_columns="ignore",
-                include_file_paths=_PATH,
-            ).collect()
-            counts = {path: count for count, path in whole[_PATH].rle().struct.unnest().rows()}
-            return whole.drop(_PATH).rechunk(), [counts.get(path, 0) for path in paths]
-    frames = in_threads(lambda file: conform(read(file, names), schema), files, _IO_THREADS)
+        with contextlib.suppress(OSError, *_UNDECODABLE):  # read one by one below, the error names its file
+            return _scan_together([file.location.path for file in files], schema)
+    frames = in_threads(lambda file: conform(read(file, names), schema), files, _BUCKET_THREADS)
     return pl.concat([pl.DataFrame(schema=schema), *frames], rechunk=True), list(map(len, frames))
+
+
+def _scan_together(paths: list[str], schema: pl.Schema) -> tuple[pl.DataFrame, list[int]]:
+    whole = pl.scan_parquet(
+        paths,
+        schema=schema,
+        glob=False,
+        hive_partitioning=False,
+        extra_columns="ignore",
+        include_file_paths=_PATH,
+    ).collect()
+    counts = {path: count for count, path in whole[_PATH].rle().struct.unnest().rows()}
+    return whole.drop(_PATH).rechunk(), [counts.get(path, 0) for path in paths]
