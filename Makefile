@@ -60,7 +60,8 @@ protos:
 	.venv-protoc/bin/python -m grpc_tools.protoc -Ixprof_frames/proto=proto --python_out=. --pyi_out=. proto/*.proto
 
 # Needs Clang and its sanitizer runtime.
-fuzz: fuzz-scanner fuzz-riegeli fuzz-shapes fuzz-op_names
+fuzz: fuzz-scanner fuzz-riegeli fuzz-shapes fuzz-op_names fuzz-json_traces fuzz-archives fuzz-hlo_protos \
+  fuzz-hlo_expressions fuzz-sql
 
 fuzz-scanner: fuzz-%: build/corpus
 	clang -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all fuzz/scanner.c xprof_frames/formats/native/scan.c -o build/fuzz-scanner
@@ -69,9 +70,10 @@ fuzz-scanner: fuzz-%: build/corpus
 fuzz-%: build/corpus
 	$(BIN)/python -m fuzz.parsers $* $(FUZZ_FLAGS)
 
-build/corpus: .venv/has-dev
+build/corpus: .venv/has-dev fuzz/seeds.py
 	$(BIN)/pip install -q atheris
 	$(BIN)/python -m fuzz.seeds $@
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,21 +1,35 @@
 """Coverage-guided fuzzing of the Python parsers, with atheris.
 
-python -m fuzz.parsers {riegeli,shapes,op_names} CORPUS [libFuzzer flags]
+python -m fuzz.parsers TARGET CORPUS [libFuzzer flags]
+
+A target is a function of this file. It lets only the package's own errors pass.
 """
 
 import contextlib
+import gzip
+import json
 import re
 import sys
+import tempfile
+import warnings
+from pathlib import Path
 from unittest import mock
 
 import atheris
 import polars as pl
 
 with atheris.instrument_imports(include=["xprof_frames"], exclude=["xprof_frames.proto"]):
-    from xprof_frames import names
+    import xprof_frames as xf
+    from fuzz import mutators
+    from xprof_frames import api, catalog, names  # noqa: F401 (importing them here instruments the readers and answers)
+    from xprof_frames.answers import sql as sql_answer
+    from xprof_frames.edit import selection, sql_text
     from xprof_frames.errors import UsageError, XprofFramesError
+    from xprof_frames.files import sources
+    from xprof_frames.formats import decoding, json_events
     from xprof_frames.formats.highway import highway_hash
     from xprof_frames.formats.riegeli import records
+    from xprof_frames.hlo import collectives, copies, kernels, replica_groups
     from xprof_frames.hlo.shape import Shape
     from xprof_frames.limits import Limits
 
@@ -79,6 +93,103 @@ def op_names(data):
     )
 
 
+def _events_of_json(data, piece_bytes):
+    with mock.patch.object(json_events, "PIECE_BYTES", piece_bytes), contextlib.suppress(XprofFramesError):
+        profile = xf.read(data)
+        profile.op_metrics()
+        return profile.events.collect()
+
+
+def json_traces(data):
+    """The size of the pieces changes nothing, and the events are those that `json` finds."""
+    if not json_events.is_json(memoryview(data)):
+        return
+    whole, in_pieces = (_events_of_json(data, piece_bytes) for piece_bytes in (1 << 20, 2))
+    if whole is None or in_pieces is None:
+        with contextlib.suppress(XprofFramesError):
+            xf.read(data, on_error="salvage")
+        return
+    core = ["plane", "line_id", "name", "start_ps", "duration_ps"]
+    assert whole.select(core).equals(in_pieces.select(core))
+    with contextlib.suppress(ValueError):  # Polars takes some text that is not quite JSON
+        document = json.loads(data)
+        entries = document["traceEvents"] if isinstance(document, dict) else document
+        complete = [each for each in entries if isinstance(each, dict) and each.get("ph") == "X"]
+        assert sum(type(each.get("ts")) in (int, float) for each in complete) <= whole.height <= len(complete)
+
+
+def archives(data):
+    """No member passes the limit, and what unpacks as gzip is what `gzip` finds."""
+    limits = Limits(unpacked_bytes=1 << 20)
+    if data.startswith(decoding.GZIP_MAGIC):
+        with contextlib.suppress(XprofFramesError):
+            unpacked = decoding.gunzip(data, limits)
+            with contextlib.suppress(gzip.BadGzipFile, EOFError):  # for what follows the last member
+                assert unpacked == gzip.decompress(data)
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(XprofFramesError):
+        path = Path(folder, "logs.zip")  # The content tells which kind of archive it is.
+        path.write_bytes(data)
+        for member in sources.find(path, limits=limits):
+            with contextlib.suppress(XprofFramesError):
+                assert len(member.read()) == member.size <= limits.unpacked_bytes
+                assert ".." not in member.folder
+
+
+def hlo_protos(data):
+    """The buffers at a program's peak add up to that peak."""
+    try:
+        profile = xf.read(data)
+    except XprofFramesError:
+        return
+    profile.hlo.collect()
+    profile.diagnostics.collect()
+    at_peak = profile.buffers.collect()["bytes_at_peak"]
+    assert sum(at_peak) == sum(profile.peak_memory()["peak_bytes"])
+
+
+def hlo_expressions(data):
+    """Sizes fit their columns, and no device is in two groups."""
+    text = data.decode(errors="replace")
+    kinds = ("all-gather", "reduce-scatter", "collective-permute", collectives.OTHER)
+    found = [collectives.from_text(text, kind) for kind in kinds]
+    sizes = [copies.from_text(text).payload_bytes, *kernels.bytes_of_expression(text)]
+    sizes += [size for each in found for size in (each.payload_bytes, each.group_size)]
+    assert all(size is None or 0 <= size < 2**63 for size in sizes)
+    if groups := replica_groups.parse(replica_groups.spelling_in(text)):
+        devices = [device for members in groups.members for device in members]
+        assert len(set(devices)) == len(devices)
+        assert groups.shape
+
+
+def sql(data):
+    """Plain text stays as it is. On small numbers, the guard against overflow changes no result."""
+    text = data.decode(errors="replace")
+    table = pl.DataFrame({"a": [1, 2, 3], "b": [0, -4, 5], "name": ["x", "5ms", None]})
+    try:
+        plain = sql_text.text_of(sql_text.tokens_of(text))
+    except UsageError:
+        return
+    assert sql_text.text_of(sql_text.tokens_of(plain)) == plain
+    if re.search(r"read_|copy|file", plain, re.I):  # SQL can name any file or address.
+        return
+    with contextlib.suppress(UsageError):
+        selection.condition_of([text], {}, [])
+    try:
+        result = sql_answer.sql(text, (), None, {"t": table}, lazy=False)
+    except UsageError:
+        return
+    if not re.search(r"\d{4}|\d\s*e|pow|rand|now|current|limit|explain", plain, re.I):
+        with contextlib.suppress(pl.exceptions.PolarsError):
+            expected = pl.SQLContext(t=table).execute(plain).collect()
+            assert result.schema == expected.schema
+            assert sorted(map(repr, result.rows())) == sorted(map(repr, expected.rows()))
+
+
+MUTATORS = {"json_traces": mutators.json_values, "hlo_protos": mutators.hlo_fields}
+
 if __name__ == "__main__":
-    atheris.Setup(sys.argv[:1] + sys.argv[2:], globals()[sys.argv[1]])
+    warnings.simplefilter("ignore", xf.XprofFramesWarning)
+    target = sys.argv.pop(1)
+    options = {"custom_mutator": MUTATORS[target]} if target in MUTATORS else {}
+    atheris.Setup(sys.argv, globals()[target], **options)
     atheris.Fuzz()
