@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import tarfile
+import tracemalloc
 import zipfile
 
 import fsspec
@@ -198,6 +199,30 @@ def test_limits_hold(tmp_path, name, monkeypatch, capsys):
     for members in ({HOST: bytes(4 << 20)}, many, twice):
         assert "compression_ratio=200" in refusal(capsys, pack(path, members))
     assert "compression_ratio" not in refusal(capsys, pack(path, many), "--limit", "compression_ratio=9999")
+
+
+def zip_with(method, content):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+        archive.writestr(HOST, content)
+    return bytearray(file.getvalue())
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_member_unpacks_to_no_more_than_it_declares(tmp_path, method, capsys):
+    path = tmp_path / "logs.zip"
+    path.write_bytes(zip_with(method, PROFILE))
+    assert_frame_equal(*(xf.read(each).events.drop("run", "host") for each in (path, PROFILE)))
+    data = zip_with(method, bytes(24 << 20))
+    size_at = data.rindex(b"PK\1\2") + 24
+    data[size_at : size_at + 4] = (1000).to_bytes(4, "little")
+    path.write_bytes(data)
+    tracemalloc.start()
+    try:
+        line, (_, peak) = refusal(capsys, path), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert "damaged in the archive" in line
+    assert peak < 16 << 20  # LZMA's dictionary takes 8 MiB
 
 
 def test_what_a_tar_skips_counts_too(tmp_path, monkeypatch, capsys):

@@ -4,7 +4,9 @@ A compressed tar can only be read from its start. So an archive is read once, an
 profiles wait in memory, packed again with a fast codec. Each can then go to any worker, in any order.
 """
 
+import bz2
 import contextlib
+import copy
 import gzip
 import io
 import lzma
@@ -14,7 +16,7 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import PurePath
@@ -30,6 +32,7 @@ _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOF
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 16
 _ENCRYPTED = 1  # a flag of a zip's member
+_LZMA_SETTINGS, _LZMA_UNKNOWN_SIZE = slice(4, 9), b"\xff" * 8
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Member(Location):
     packed: bytes = field(default=b"", repr=False, compare=False)
     size: int = 0
     cause: str | None = None  # why it cannot be read
-    siblings: frozenset[str] = frozenset()  # paths, for the advice that an empty capture gets
+    siblings: frozenset[str] = frozenset()  # other members' paths, so an empty capture can point to its JSON
 
     @classmethod
     def at(cls, archive: Location, inside: tuple[str, ...] = ()) -> Self:
@@ -61,7 +64,7 @@ class Member(Location):
         return "file" if self.path in self.siblings else None
 
     def version(self) -> str:
-        return ""  # so that the content tells whether it changed
+        return ""  # Without a version, a store compares the content.
 
     def read(self) -> memoryview:
         import pyarrow as pa
@@ -74,7 +77,7 @@ class Member(Location):
 class _Entry(NamedTuple):
     name: str
     size: int
-    open: Callable[[], Any] | None  # None for a link or a device
+    chunks: Iterable[bytes] | None  # None for a link or a device
 
 
 class _Budget:
@@ -89,6 +92,8 @@ class _Budget:
 
 
 class _Counted(NamedTuple):
+    """A file whose reads are spent from a budget."""
+
     file: Any
     budget: _Budget
 
@@ -126,15 +131,41 @@ def _chunks(file: Any) -> Iterator[bytes]:
 
 
 def _tar_entries(file: Any, budget: _Budget) -> Iterator[_Entry]:
-    # Headers and skipped members count too, apart from the sizes that members declare.
+    # The stream has a budget of its own, so that headers and skipped members count too.
     stream: Any = _Counted(file, _Budget(budget.packed, budget.limits))
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader, bufsize=_CHUNK_BYTES) as tar:
         for each in tar:
             if not each.isdir():
-                yield _Entry(each.name, each.size, partial(tar.extractfile, each) if each.isfile() else None)
+                yield _Entry(each.name, each.size, _chunks(tar.extractfile(each)) if each.isfile() else None)
         # Reading to the end also makes gzip compare its checksum.
         if any(chunk.strip(b"\0") for chunk in _chunks(tar.fileobj)):
             raise tarfile.ReadError("there is data after its end")
+
+
+def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+    """Its content as a file. zipfile itself unpacks bzip2 and LZMA with no bound on what one read gives."""
+    if member.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        return archive.open(member)
+    as_stored = copy.copy(member)
+    as_stored.compress_type, as_stored.file_size = zipfile.ZIP_STORED, member.compress_size
+    del as_stored.CRC  # It is that of the unpacked bytes, and zipfile skips the check without it.
+    packed = archive.read(as_stored)
+    if member.compress_type == zipfile.ZIP_BZIP2:
+        return bz2.open(io.BytesIO(packed))
+    # A zip keeps LZMA's settings behind four bytes of its own. A .lzma file has a size after them.
+    as_file = packed[_LZMA_SETTINGS] + _LZMA_UNKNOWN_SIZE + packed[_LZMA_SETTINGS.stop :]
+    return lzma.open(io.BytesIO(as_file), format=lzma.FORMAT_ALONE)
+
+
+def _zip_chunks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """No more than the size that the member declares, which is what the limits are checked on."""
+    left, checksum = member.file_size, 0
+    with _open_member(archive, member) as content:
+        while chunk := content.read(min(left, _CHUNK_BYTES)):
+            left, checksum = left - len(chunk), zlib.crc32(chunk, checksum)
+            yield chunk
+    if checksum != member.CRC:
+        raise zipfile.BadZipFile("its checksum does not match")
 
 
 def _zip_entries(file: IO[bytes]) -> Iterator[_Entry]:
@@ -144,25 +175,23 @@ def _zip_entries(file: IO[bytes]) -> Iterator[_Entry]:
                 raise BadDataError("is encrypted; unpack it with its password, and read the folder")
             if not each.filename.endswith(("/", "\\")):
                 is_link = stat.S_ISLNK(each.external_attr >> 16)
-                yield _Entry(each.filename, each.file_size, None if is_link else partial(archive.open, each))
+                yield _Entry(each.filename, each.file_size, None if is_link else _zip_chunks(archive, each))
 
 
-def _damaged(error: Exception) -> str:
-    return f"is damaged or cut off, or is no zip or tar archive ({str(error) or 'it ends early'})"
-
-
-def _repacked(content: IO[bytes], budget: _Budget) -> tuple[bytes, int]:
+def _repacked(chunks: Iterable[bytes], budget: _Budget) -> tuple[bytes, int]:
+    """A member's content in zstd, and its plain size."""
     import pyarrow as pa
 
     sink, size, is_gzip = pa.BufferOutputStream(), 0, False
-    with content, pa.CompressedOutputStream(sink, "zstd") as packing:
-        for chunk in _chunks(content):
+    with pa.CompressedOutputStream(sink, "zstd") as packing:
+        for chunk in chunks:
             is_gzip = is_gzip if size else chunk.startswith(_GZIP_MAGIC)
             size += len(chunk)
             packing.write(chunk)
     packed: bytes = sink.getvalue().to_pybytes()
     if is_gzip and len(packed) < size // 2:
-        # A gzip file that packs again multiplies the two ratios. Its damage is reported when it is read.
+        # A gzip file that shrinks again could pass the limit on the ratio twice, so its content counts too.
+        # Any damage in it is reported when the member is read.
         inner = gzip.GzipFile(fileobj=pa.CompressedInputStream(pa.BufferReader(packed), "zstd"))
         with contextlib.suppress(*_DAMAGE):
             for chunk in _chunks(inner):
@@ -188,7 +217,7 @@ def _members(archive: Location, file: IO[bytes], limits: Limits) -> tuple[list[M
         if not _MAY_BE_PROFILE.search(inside[-1]):
             found[inside] = replace(member, cause="is not named like a profile")
             continue
-        if entry.open is None:
+        if entry.chunks is None:
             left_out.append(f"the link {entry.name!r}")
             continue
         if inside in found:
@@ -200,7 +229,7 @@ def _members(archive: Location, file: IO[bytes], limits: Limits) -> tuple[list[M
             found[inside] = replace(member, cause=str(error))
             continue
         try:
-            packed, size = _repacked(entry.open(), budget)
+            packed, size = _repacked(entry.chunks, budget)
             found[inside] = replace(member, packed=packed, size=size)
         except _DAMAGE as error:
             if not is_zip:  # only a zip's members stand alone
@@ -228,7 +257,7 @@ def profiles(archive: Location, choose: Callable[..., list[Location]], limits: L
     except MemoryError:
         cause = "does not fit in memory; unpack it, and read the folder"
     except _DAMAGE as error:
-        cause = _damaged(error)
+        cause = f"is damaged or cut off, or is no zip or tar archive ({str(error) or 'it ends early'})"
     else:
         note = f"left out: {listing(left_out, 3)}"
         try:
