@@ -1,6 +1,9 @@
 """SQL as people type it: units, digit groups, stray text, and products that pass 64 bits."""
 
+import random
+import re
 from datetime import date
+from decimal import Decimal, localcontext
 
 import polars as pl
 import pytest
@@ -66,6 +69,7 @@ def test_names_and_text_keep_their_digits(found):
         ("select duration_ps > 5 ms from ops", "write 5ms"),
         ("select 5min", "the units are"),
         ("-- a", "empty"),
+        ("select 1 e5s + 1", "end of statement"),
     ],
 )
 def test_unclear_queries_are_refused(query, message, found):
@@ -94,6 +98,7 @@ SQUARES = sum(a * a for a in T["a"])
         ("select sum(a * a) / 1 from t", SQUARES),
         ("select sum(pow(a, 2)) / 1 from t", SQUARES),
         ("with u as (select a as c from t) select sum(z) / 1 from (select c * c as z from u) v", SQUARES),
+        ("select sum(a * 4 // (b - 4) * 2 % 1000) from t", 3 * 2**42 // (2**30 - 4) * 2 % 1000),
         ("select max(a * b) / 1 from t where day + interval '1 day' > day", 3 * 2**70),
         ("select max(cast(a as double) * a * a * a) from t", 2**248),
     ],
@@ -111,6 +116,11 @@ def test_large_integers_give_the_right_value(query, value, found):
         "select power(2, 70)",
         "select a * a * a / b from t",
         "select power(a, 3) / b from t",
+        "select a // 1 * a * a / b from t",
+        "select a % (a + 1) * a * a / b from t",
+        "select a * 1 // (b - 4) * 0, a * 1 % (b - 4) as c, a % -t.a::bigint + a * a * a > 0 as d from t",
+        "select a * 1 % case when b > 4 then 0 else a + 1 end * a * a > 0 from t",
+        "select a * 1 % (b - 4) as c, a // count(*) over () * a * a > 0 as d from t",
         "select z * z / 2 from (select a * a as z from t) u",
         "select count(*) from ops where duration_ps * duration_ps * duration_ps > 0",
     ],
@@ -118,6 +128,38 @@ def test_large_integers_give_the_right_value(query, value, found):
 def test_what_does_not_fit_says_how_to_cast(query, found):
     with pytest.raises(xf.UsageError, match=r"overflow.*as double"):
         found.sql(query, t=T)
+
+
+def random_arithmetic(chance, depth):
+    if not depth:
+        return chance.choice(["a", "a", "b", "-b", "3", "(b - 4)"])
+    terms = [random_arithmetic(chance, chance.randrange(depth)) for _ in range(chance.randint(2, 3))]
+    text = terms[0] + "".join(
+        f" {chance.choice(['*', '*', '+', '-', '//', '%'])} {each}" for each in terms[1:]
+    )
+    return f"({text})"
+
+
+def test_random_arithmetic_is_exact_or_refused(found):
+    """Decimals divide toward zero, as SQL does. The first row divides by zero, and the check must go on."""
+    chance, table = random.Random(0), pl.DataFrame({"a": [1, 2**62 - 1], "b": [4, 2**40 + 1]})
+    outcomes = set()
+    for _ in range(150):
+        text = f"{random_arithmetic(chance, 3)} % 1000003"
+        try:
+            with localcontext(prec=2000):
+                numbers = {name: Decimal(value) for name, value in table.row(1, named=True).items()}
+                expected = eval(re.sub(r"\d+", r"D(\g<0>)", text), {"D": Decimal, **numbers})
+            value = found.sql(f"select {text} + a * 0 from t", t=table).item(1, 0)
+        except ArithmeticError:
+            continue
+        except xf.UsageError as error:
+            assert "overflow" in str(error), text
+            outcomes.add("refused")
+        else:
+            assert value == expected, text
+            outcomes.add("exact")
+    assert outcomes == {"exact", "refused"}
 
 
 @pytest.mark.parametrize("sign", "<>")

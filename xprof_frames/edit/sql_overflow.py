@@ -16,33 +16,56 @@ _WIDE = "hugeint"
 _CHECKED = "decimal(38, 0)"
 _NEUTRAL = {"*": 1, "+": 0, "-": 0}
 _POWERS = ("pow", "power")
+_CONTINUE_VALUE = ("(", "[", ".", ":", "over", "filter")
+
+
+def _ends_value(token: Token) -> bool:
+    return token.text in (")", "]") or (token.kind != "sign" and token.key not in KEYWORDS)
 
 
 def _places(tokens: list[Token]) -> Iterator[int]:
-    """The operators and functions that can overflow."""
+    """The positions of the operators and functions that can overflow."""
     for index, token in enumerate(tokens[:-1]):
-        before = tokens[index - 1]
-        ends_value = before.text in (")", "]") or (before.kind != "sign" and before.key not in KEYWORDS)
         is_call = token.key in ("sum", *_POWERS) and tokens[index + 1].text == "("
-        if is_call or (index and token.text in _NEUTRAL and ends_value):
+        if is_call or (index and token.text in _NEUTRAL and _ends_value(tokens[index - 1])):
             yield index
 
 
-def _first_argument(tokens: list[Token], function: int) -> tuple[int, int]:
-    """Its first token, and the comma or bracket after it."""
-    start, depth = function + 2 + (tokens[function + 2].key in ("distinct", "all")), 0
+def _unbracketed(tokens: list[Token], start: int) -> Iterator[int]:
+    """The positions from `start` on that lie in no bracket and no `case` that opens there."""
+    depth = 0
     for index in range(start, len(tokens)):
-        if not depth and tokens[index].text in (",", ")"):
-            break
-        depth += (tokens[index].text in ("(", "[")) - (tokens[index].text in (")", "]"))
-    return start, index
+        if not depth:
+            yield index
+        depth += (tokens[index].key in ("(", "[", "case")) - (tokens[index].key in (")", "]", "end"))
+
+
+def _first_argument(tokens: list[Token], function: int) -> tuple[int, int]:
+    """The positions of a call's first argument, and of the comma or bracket after it."""
+    start = function + 2 + (tokens[function + 2].key in ("distinct", "all"))
+    ends = (index for index in _unbracketed(tokens, start) if tokens[index].text in (",", ")"))
+    return start, next(ends, len(tokens) - 1)
+
+
+def _divisor_end(tokens: list[Token], operator: int) -> int:
+    """The position after the right operand of `//` or `%`."""
+    for index in _unbracketed(tokens, operator + 1):
+        before = tokens[index - 1]
+        if _ends_value(before) and before.key != "over" and tokens[index].key not in _CONTINUE_VALUE:
+            return index
+    return len(tokens)
 
 
 def _rewritten(tokens: list[Token], places: Collection[int], dtype: str) -> str:
+    """The text with these places computed in `dtype`."""
     texts = [token.gap + token.text for token in tokens]
-    for index, token in enumerate(tokens):
-        if dtype == _CHECKED and token.text in ("/", "//", "%"):  # Decimals would fail on a zero.
+    # Dividing a decimal by zero is an error, which would end the check early.
+    for index, token in enumerate(tokens if dtype == _CHECKED else ()):
+        if token.text == "/":
             texts[index] = f" * 1e0 {texts[index]}"
+        elif token.text in ("//", "%"):
+            texts[index] += " nullif("
+            texts[_divisor_end(tokens, index) - 1] += ", 0)"
     for index in sorted(places, reverse=True):
         if (operator := tokens[index].text) in _NEUTRAL:
             texts[index] += f" {_NEUTRAL[operator]}::{dtype} {operator} "
@@ -76,7 +99,7 @@ def _widest(tokens: list[Token], dtype: str, works: Callable[[str], bool]) -> st
 
 
 def safe_forms(tokens: list[Token], try_out: Callable[[str], object]) -> tuple[str, str | None]:
-    """The text to take values from; and, if those may overflow, one that then fails.
+    """The text that gives the values and, if they may pass 128 bits, a second text that fails when they do.
 
     `try_out` runs a text on tables without rows. The text as it stands must be known to parse.
     """

@@ -17,6 +17,7 @@ _TOKEN = re.compile(
     |(?P<sign>->|//|.)""",
     re.VERBOSE | re.DOTALL | re.IGNORECASE,
 )
+_NUMBER, _TIME_UNIT = re.compile(NUMBER, re.IGNORECASE), re.compile(TIME_UNIT, re.IGNORECASE)
 _SIGNS = {"\u2265": ">=", "\u2264": "<=", "\u2260": "<>", "\u2212": "-"}
 _CLAUSES = {"select", "from", "where", "group", "having", "order", "limit", "union", "intersect", "except"}
 KEYWORDS = _CLAUSES | {"and", "or", "not", "case", "when", "then", "else", "as", "by", "on", "in", "is"}
@@ -34,6 +35,7 @@ class Token(NamedTuple):
 
 
 def _comment_end(text: str, start: int) -> int:
+    """The position after a `/* */` comment, which may hold others."""
     depth = 0
     for mark in re.finditer(r"/\*|\*/", text[start:]):
         depth += 1 if mark[0] == "/*" else -1
@@ -84,7 +86,7 @@ def tokens_of(text: str) -> list[Token]:
         if token.kind == "number":
             token = token._replace(text=token.text.replace("_", ""))
         elif token.kind == "word" and tokens and (number := tokens[-1]).kind == "number":
-            if re.fullmatch(NUMBER + TIME_UNIT, number.text + token.text, re.IGNORECASE):
+            if _NUMBER.fullmatch(number.text) and _TIME_UNIT.fullmatch(token.text):
                 may_name = token.gap and clauses[-1] == "select" and following in {",", ")", ";", *_CLAUSES}
                 if not may_name:
                     value = exact_picoseconds(number.text, token.text)
