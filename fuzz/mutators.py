@@ -1,8 +1,9 @@
-"""Mutations that keep a format's frame whole. A changed byte alone mostly ends at the first check of syntax."""
+"""Mutations that keep a format's frame whole. A changed byte mostly ends at the first check of syntax."""
 
 import contextlib
 import json
 import random
+import re
 
 import atheris
 from google.protobuf.message import DecodeError
@@ -11,6 +12,12 @@ from xprof_frames.proto.hlo_pb2 import BufferAssignmentProto, HloProto
 
 _INTEGERS = [0, 1, 2, 3, -1, 64, 2**31 - 1, -(2**31), 2**32, 2**62, 2**63 - 1, -(2**63), 2**64 - 1]
 _JSON_VALUES = [*_INTEGERS, *map(str, _INTEGERS), 2**130, 0.5, 1e308, "", "nan", None, True, [], {}]
+_SQL_WORDS = (
+    "a b name t.a 0 1 2 0.5 1e3 5ms s null 'x' + - * / // % ^ = > || :: ( ) [ ] , . ; "
+    "as int double and not in is "
+    "between case when then else end select from where group order by having over filter distinct union join "
+    "sum( power( abs( count(*) cast( (a*b*2) (b//a) (a%b)"
+)
 
 
 def _mutated_text(text):
@@ -46,6 +53,18 @@ def json_values(data, max_size, seed):
     else:
         owner[key] = chance.choice(_JSON_VALUES) if action == "edge" else copy
     return json.dumps(document, separators=(",", ":")).encode()[:max_size]
+
+
+def sql_words(data, max_size, seed):
+    """Puts up to two words of SQL in the place of up to two others."""
+    chance = random.Random(seed)
+    if chance.random() < 0.2:
+        return atheris.Mutate(data, max_size)
+    words = re.findall(r"\s*(?:[\w.]+|//|::|\S)", data.decode(errors="replace"))
+    start = chance.randint(0, len(words))
+    new = chance.choices(_SQL_WORDS.split(), k=chance.randint(0, 2))
+    words[start : start + chance.randint(0, 2)] = [f" {word} " for word in new]
+    return "".join(words).encode()[:max_size]
 
 
 def _fields(message):
