@@ -1,8 +1,10 @@
 """Selections and edits. docs/editing.md has one more check for each plane utility."""
 
+import gzip
 import subprocess
 import sys
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -177,6 +179,41 @@ def test_a_program_is_added_once_per_id():
     assert rows(found.stats, "plane", "owner_name", "name") == [
         ("/host:metadata", f"first({2**63 + 1})", "Hlo Proto")
     ]
+
+
+def test_programs_are_added_from_the_files_that_read_takes(tmp_path):
+    def program(name):
+        return hlo_proto(f"HloModule {name}\nENTRY e {{ ROOT p = f32[] parameter(0) }}")
+
+    (tmp_path / "f(12).hlo_proto.pb.gz").write_bytes(gzip.compress(program("packed")))
+    (tmp_path / "module_0001.m.before_optimizations.hlo.pb").write_bytes(program("early"))
+    (tmp_path / "module_0001.m.cpu_after_optimizations.hlo.pb").write_bytes(program("late"))
+    added = profile(gpu([event("k")])).with_hlo(tmp_path).hlo.collect()
+    assert sorted(added["module"]) == ["late", "packed"]
+    assert rows(added.filter(module="packed"), "program_id") == [(12,)]
+
+
+@pytest.mark.parametrize("choices", [pl.Series([1, 3]), np.array([1, 3]), {1: 0, 3: 0}.keys()])
+def test_any_collection_means_any_of_its_values(choices):
+    found = xf.from_events(pl.DataFrame({"name": ["a", "b", "c"], "start_ps": 0, "duration_ps": [1, 2, 3]}))
+    assert sorted(rows(found.filter(duration_ps=choices).events, "name")) == [("a",), ("c",)]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda p: p.filter(step=[1, "a"]), "values of one type"),
+        (lambda p: p.with_stat("x", 1), "must be a Polars expression"),
+        (lambda p: p.with_stat(1, pl.lit(1)), "name must be text"),
+        (lambda p: p.with_hlo(7), "must be a path, bytes or an HLO message"),
+        (lambda p: p.anonymize({"/home": None}), "prefix must be text"),
+        (lambda p: p.normalize_timestamps(1_700_000_000 * 10**12), "counts from the run's start"),
+        (lambda p: xf.Limits(stat_columns="9"), "stat_columns must be a number"),
+    ],
+)
+def test_a_wrong_argument_says_what_it_must_be(edit, message):
+    with pytest.raises(xf.UsageError, match=message):
+        edit(profile(gpu([event("k")])))
 
 
 def test_flows_as_a_table_and_as_arrows_in_xprof(tmp_path):

@@ -90,6 +90,7 @@ def listing(names: Iterable[object], most: int = 40) -> str:
 
 
 def unknown(what: str, name: object, available: Iterable[str]) -> UsageError:
+    """The error for a name that does not exist, with the nearest ones that do."""
     names = list(available)
     near = difflib.get_close_matches(str(name), names, n=3)
     hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else "."
@@ -120,6 +121,7 @@ def import_optional(module: str, install: str) -> ModuleType:
 
 
 def is_overflow(error: Exception) -> bool:
+    """Whether Polars failed on one of the wide types that `edit/sql_overflow.py` computes in."""
     return bool(re.search(r"conversion from `(list\[)?i128\]?` to|overflow in decimal", str(error)))
 
 
@@ -133,9 +135,6 @@ def explained(error: Exception, columns: list[str]) -> UsageError:
     message = str(error).strip()
     is_column = type(error).__name__ == "ColumnNotFoundError" or "no column named" in message
     if is_column and (missing := _MISSING_COLUMN.search(message)):
-        return unknown(
-            "column",
-            next(filter(None, missing.groups()), ""),
-            [name for name in dict.fromkeys(columns) if name.isprintable()],
-        )
+        public = [name for name in dict.fromkeys(columns) if name.isprintable()]
+        return unknown("column", next(filter(None, missing.groups()), ""), public)
     return UsageError(message.split("\n\n")[0].replace("\n", " "))

@@ -1,8 +1,9 @@
 """Bounds that keep a hostile or broken file from exhausting the machine."""
 
 from dataclasses import dataclass
+from numbers import Real
 
-from xprof_frames.errors import BadDataError
+from xprof_frames.errors import BadDataError, expect
 
 # Small inputs may pack as well as they like.
 _ALWAYS_UNPACKED_BYTES = 256 << 20
@@ -26,6 +27,10 @@ class Limits:
     compression_ratio: int = 200
     stat_columns: int = 10_000
     hlo_nesting: int = 200
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            expect(name, value, Real, "a number")
 
 
 def exceeded(what: str, limit: str, limits: Limits) -> BadDataError:

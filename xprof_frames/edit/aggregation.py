@@ -14,63 +14,55 @@ from xprof_frames.model.host import Host
 from xprof_frames.model.shard import Shard
 from xprof_frames.model.stat_columns import stat_from
 
-_COSTS = [
-    "flops",
-    "model_flops",
-    "bytes_accessed",
-]  # per occurrence, so events that differ in them stay apart
+# Costs are per occurrence, so events that differ in one stay apart.
+_COSTS = ["flops", "model_flops", "bytes_accessed"]
+_SUMMED = ("dma_stall_duration_ps", "vdd_energy_j")
+_SCALE = "Time Scale Multiplier"
 
 
 def aggregate(shard: Shard) -> Host:
     """On TPU planes, one event per op and step, and the step line. Other planes stay as they are."""
-    space = shard.space
     on_tpu = pl.col("core_type").str.ends_with("_CORE").fill_null(False)
     op_lines = layout.lines_where(shard, on_tpu & (pl.col("line_kind") == "ops"))
-    rows = space.rows_of(op_lines)
+    other_lines = layout.lines_where(shard, ~on_tpu | (pl.col("line_kind") == "steps"))
+    ops = _ops(shard, shard.space.rows_of(op_lines))
+    return _with_totals(shard, _totals(ops), other_lines, op_lines)
+
+
+def _ops(shard: Shard, rows: Array) -> pl.DataFrame:
+    """The visible events among these rows, each with the `group` of events that it is added up with."""
+    space = shard.space
     starts, durations = layout.device_times(shard, rows)
-    ops = pl.DataFrame(
-        {
-            "row": rows,
-            "duration": durations,
-            "self_duration_ps": event_data.nest(shard, rows, starts, durations)[1],
-        }
+    self_durations = event_data.nest(shard, rows, starts, durations)[1]
+    groups, _ = number_distinct(
+        space.line_of(rows),
+        space.events.metadata[rows],
+        step_marks.marks(shard).steps[rows],
+        *stat_columns.fingerprints(space.event_stats, _COSTS, rows),
     )
-    ops = ops.with_columns(
-        *(
-            event_data.own_stat(shard, name, rows)
-            for name in ("min_duration_ps", "dma_stall_duration_ps", "vdd_energy_j", "Time Scale Multiplier")
-        ),
+    ops = pl.DataFrame({"row": rows, "duration": durations, "self_duration_ps": self_durations}).with_columns(
+        *(event_data.own_stat(shard, name, rows) for name in ("min_duration_ps", *_SUMMED, _SCALE)),
         *(event_data.own_stat(shard, name, rows).cast(pl.Int64, strict=False) for name in _COSTS),
         group_id=step_marks.step_column(shard, rows),
         count=event_data.occurrences(shard, rows),
-        group=number_distinct(
-            space.line_of(rows),
-            space.events.metadata[rows],
-            step_marks.marks(shard).steps[rows],
-            *stat_columns.fingerprints(space.event_stats, _COSTS, rows),
-        )[0],
+        group=groups,
     )
-    scale = pl.col("Time Scale Multiplier")
-    totals = (
-        (ops if shard.kept is None else ops.filter(shard.kept[rows]))
-        .group_by("group")
+    return ops if shard.kept is None else ops.filter(shard.kept[rows])
+
+
+def _totals(ops: pl.DataFrame) -> pl.DataFrame:
+    scale, duration = pl.col(_SCALE), pl.col("duration")
+    mean_scale = (scale.fill_null(1) * duration).sum() / duration.sum()
+    return (
+        ops.group_by("group")
         .agg(
-            pl.col("row", "group_id").first(),
+            pl.col("row", "group_id", *_COSTS).first(),
             *map(exact_sum, ("duration", "self_duration_ps", "count")),
-            pl.col(_COSTS).first(),
-            pl.col("min_duration_ps").fill_null(pl.col("duration")).min(),
-            *(
-                pl.when(pl.col(name).count() > 0).then(pl.col(name).sum()).alias(name)
-                for name in ("dma_stall_duration_ps", "vdd_energy_j")
-            ),
-            pl.when(scale.count() > 0)
-            .then((scale.fill_null(1) * pl.col("duration")).sum() / pl.col("duration").sum())
-            .alias("Time Scale Multiplier"),
+            pl.col("min_duration_ps").fill_null(duration).min(),
+            *(pl.when(pl.col(name).count() > 0).then(pl.col(name).sum()).alias(name) for name in _SUMMED),
+            pl.when(scale.count() > 0).then(mean_scale).alias(_SCALE),
         )
         .sort("row")
-    )
-    return _with_totals(
-        shard, totals, layout.lines_where(shard, ~on_tpu | (pl.col("line_kind") == "steps")), op_lines
     )
 
 
@@ -78,11 +70,9 @@ def _with_totals(shard: Shard, totals: pl.DataFrame, other_lines: Array, op_line
     """Each group's first event becomes its aggregated event, and the rest go."""
     space, firsts = shard.space, totals["row"].to_numpy()
     events = Events(*(array.copy() for array in space.events.arrays))
-    events.offsets[firsts], events.durations[firsts], events.aggregated[firsts] = (
-        totals["count"],
-        totals["duration"],
-        True,
-    )
+    events.offsets[firsts] = totals["count"]
+    events.durations[firsts] = totals["duration"]
+    events.aggregated[firsts] = True
     is_first = np.zeros(len(events), bool)
     is_first[firsts] = True
     stats: Stats = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from xprof_frames.errors import warn
+from xprof_frames.errors import expect, warn
 from xprof_frames.files.sources import UNNAMED_HOST
 from xprof_frames.formats.space import Stats
 from xprof_frames.hlo.module import is_hlo_proto
@@ -35,8 +35,8 @@ class _Scrubber:
             f"{_PLANE_KIND}|{_PATH_START}(?P<path>{_any_of(prefixes)})"
             f"|{_NAME_START}(?P<host>{_any_of(hostnames)}){_NAME_END}"
         )
-        self.leftovers = 0
-        self._done: dict[int, pl.Series] = {}
+        self.leftovers = 0  # how many texts and programs still hold a prefix
+        self._done: dict[int, pl.Series] = {}  # scrubbed pools of values, by the id of the original
 
     def _replacement(self, match: re.Match[str]) -> str:
         return self.replacements[match.lastgroup][match[0]] if match.lastgroup else match[0]
@@ -45,7 +45,7 @@ class _Scrubber:
         self.leftovers += any(len(prefix) > 3 and prefix.encode() in data for prefix in self.prefixes)
 
     def texts(self, texts: pl.Series) -> pl.Series:
-        """In one pass, so that nothing is replaced twice. Only distinct texts that may tell are visited."""
+        """The texts with host names and prefixes replaced in one pass, so that nothing is replaced twice."""
         suspects = self.secrets and texts.filter(texts.str.contains_any(self.secrets)).unique().to_list()
         if not suspects:
             return texts
@@ -57,15 +57,15 @@ class _Scrubber:
         return tuple(self.texts(pl.Series(list(strings), dtype=pl.String)))
 
     def blob(self, data: bytes | None) -> bytes | None:
-        """An HLO proto is rewritten. Other bytes cannot be, and are emptied if they tell."""
+        """An HLO proto is rewritten. Other bytes are emptied if they hold a host name or a prefix."""
         if data is None or not any(secret.encode() in data for secret in self.secrets):
             return data
         if not is_hlo_proto(data):
-            tells = any(
+            has_name = any(
                 re.search(rb"(?<![A-Za-z])" + re.escape(secret.encode()) + rb"(?![a-z])", data)
                 for secret in self.secrets
             )
-            return b"" if tells or any(prefix.encode() in data for prefix in self.prefixes) else data
+            return b"" if has_name or any(prefix.encode() in data for prefix in self.prefixes) else data
         proto = HloProto.FromString(data)
         files = proto.hlo_module.stack_frame_index.file_names
         files[:] = self.strings(files)
@@ -101,7 +101,9 @@ class _Scrubber:
 
 
 def anonymize(hosts: Sequence[Host], known_names: Iterable[str], prefixes: Mapping[str, str]) -> list[Host]:
-    """The hosts of one run as `host0`, `host1` and so on. Hosts that they may mention are numbered on."""
+    """The hosts of one run as `host0`, `host1` and so on. Other known hosts take the next numbers."""
+    for prefix in (*prefixes, *prefixes.values()):
+        expect("a source prefix", prefix, str, "text")
     aliases = {host: f"host{number}" for number, host in enumerate(hosts)}
     recorded = {name: aliases[host] for host in hosts for name in machine_names(host)}
     others = sorted(set(known_names) - set(recorded))

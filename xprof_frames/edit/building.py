@@ -1,4 +1,4 @@
-"""From columns back to stats, and from a plain frame of events to hosts."""
+"""From a plain frame of events to hosts."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ import polars as pl
 from xprof_frames.errors import UsageError
 from xprof_frames.files import sources
 from xprof_frames.formats import load
+from xprof_frames.formats.json_trace import TPU_METADATA_STATS
 from xprof_frames.formats.space import (
     DECLARED_STATS,
     LINES,
@@ -33,59 +34,46 @@ _DEFAULTS = {
     "long_name": None,
 }
 _INTEGERS = ("start_ps", "duration_ps", "line_id", "occurrences")
-# XProf looks for these on the event metadata of a TPU op, and for an integer.
-_OF_TPU_METADATA = {
-    "program_id",
-    "symbol_id",
-    "hlo_category",
-    "tf_op",
-    "flops",
-    "model_flops",
-    "bytes_accessed",
-} | {"deduplicated_name", "source", "source_stack", "memory_access_breakdown", "shape_with_layout"}
+_TEXT_TYPES = (pl.String, pl.Categorical, pl.Enum, pl.Null)
+# Working columns, under names that no stat has.
+_ROW, _PLANE, _LINE, _ENTRY = "\0row", "\0plane", "\0line", "\0entry"
 
 
-def _checked(frame: pl.DataFrame) -> pl.DataFrame:
+def _trouble(frame: pl.DataFrame) -> Iterator[str]:
+    """Each reason why this is no frame of events."""
+    yield from (f"{name} is missing" for name in ("name", "start_ps", "duration_ps") if name not in frame)
+    for column in frame:
+        if column.name in _INTEGERS and not column.dtype.is_integer():
+            yield f"{column.name} is {column.dtype} and must be an integer"
+        elif column.name in ("name", *_DEFAULTS) and column.dtype not in _TEXT_TYPES:
+            yield f"{column.name} is {column.dtype} and must be text"
+        elif column.name in ("start_ps", "duration_ps") and column.has_nulls():
+            yield f"{column.name} has nulls"
+        elif column.name in _INTEGERS and column.cast(pl.Int64, strict=False).count() < column.count():
+            yield f"{column.name} has values past Int64"
+
+
+def _completed(frame: pl.DataFrame) -> pl.DataFrame:
+    """The frame, checked, with a default in each core column that it lacks."""
     frame = pl.DataFrame(
         [each.alias(f"stat_{each.name}") if is_selector(each.name) else each for each in frame]
     )
-    if (
-        "duration_ps" not in frame.columns
-        and {"start_ps", "end_ps"} <= set(frame.columns)
-        and frame["end_ps"].dtype.is_integer()
-    ):
-        frame = frame.with_columns(
-            duration_ps=pl.col("end_ps").cast(pl.Int64, strict=False)
-            - pl.col("start_ps").cast(pl.Int64, strict=False)
-        )
-    trouble = [
-        f"{name} is missing" for name in ("name", "start_ps", "duration_ps") if name not in frame.columns
-    ]
-    for column in frame:
-        if column.name in _INTEGERS and not column.dtype.is_integer():
-            trouble.append(f"{column.name} is {column.dtype} and must be an integer")
-        elif column.name in ("name", *_DEFAULTS) and column.dtype not in (
-            pl.String,
-            pl.Categorical,
-            pl.Enum,
-            pl.Null,
-        ):
-            trouble.append(f"{column.name} is {column.dtype} and must be text")
-        elif column.name in ("start_ps", "duration_ps") and column.has_nulls():
-            trouble.append(f"{column.name} has nulls")
-        elif column.name in _INTEGERS and column.cast(pl.Int64, strict=False).count() < column.count():
-            trouble.append(f"{column.name} has values past Int64")
-    if trouble or not frame.height:
+    has_both_ends = "start_ps" in frame and "end_ps" in frame and frame["end_ps"].dtype.is_integer()
+    if has_both_ends and "duration_ps" not in frame:
+        start, end = (pl.col(name).cast(pl.Int64, strict=False) for name in ("start_ps", "end_ps"))
+        frame = frame.with_columns(duration_ps=end - start)
+    if (trouble := list(_trouble(frame))) or not frame.height:
         raise UsageError(f"not a frame of events: {'; '.join(trouble) or 'it has no rows'}")
+    absent = [name for name in (*_DEFAULTS, "line_id", "occurrences") if name not in frame]
     texts = (
-        pl.coalesce(
-            *[pl.col(name).cast(pl.String)] * (name in frame.columns), pl.lit(default, pl.String)
-        ).alias(name)
+        pl.coalesce(pl.col(name).cast(pl.String), pl.lit(default, pl.String))
         for name, default in _DEFAULTS.items()
     )
-    by_name = pl.col("line").rank("dense").fill_null(0).cast(pl.Int64)
-    return frame.with_columns(*texts, pl.col("name").cast(pl.String)).with_columns(
-        line_id=pl.col("line_id").fill_null(by_name) if "line_id" in frame.columns else by_name
+    line_by_name = pl.col("line").rank("dense").fill_null(0).cast(pl.Int64)
+    return (
+        frame.with_columns(**dict.fromkeys(absent))
+        .with_columns(*texts, pl.col("name").cast(pl.String), pl.col(_INTEGERS).cast(pl.Int64))
+        .with_columns(pl.col("line_id").fill_null(line_by_name), pl.col("occurrences").fill_null(1))
     )
 
 
@@ -94,61 +82,60 @@ def _stat_name(column: str) -> str:
     return bare if column_name(bare, EVENTS.columns) == column else column
 
 
-def _space(events: pl.DataFrame) -> Space:
-    def first_alike(*columns: str) -> pl.Expr:
-        return pl.col("\0row").min().over(columns).rank("dense").cast(pl.Int64) - 1
+def _stat(column: pl.Series) -> Stat:
+    """XProf reads FLOPs only from an integer, so whole floats become that."""
+    is_count = (
+        column.name in ("flops", "model_flops")
+        and column.dtype.is_float()
+        and (column.is_between(0, 2.0**62) & (column % 1 == 0)).all()
+    )
+    return stat_from(column, kind=Kind.INT64 if is_count else None)
 
+
+def _stats(frame: pl.DataFrame, names: list[str]) -> Stats:
+    return {
+        _stat_name(name): _stat(frame[name]) for name in sorted(names, key=_stat_name) if frame[name].count()
+    }
+
+
+def _numbered(*keys: str) -> pl.Expr:
+    """A number for each distinct key, from 0, in order of appearance."""
+    return pl.col(_ROW).min().over(keys).rank("dense").cast(pl.Int64) - 1
+
+
+def _space(events: pl.DataFrame) -> Space:
     stats = [name for name in events.columns if name not in EVENTS.columns and not name.startswith("tag_")]
     on_tpu = pl.col("plane").str.starts_with("/device:TPU:")
-    shared = [name for name in stats if name in _OF_TPU_METADATA]
-    events = events.with_row_index("\0row").with_columns(
-        pl.when(on_tpu).then(name).alias(f"\0{name}") for name in shared
-    )
-    events = events.with_columns(
-        **{"\0plane": first_alike("plane"), "\0line": first_alike("plane", "line_id", "line")}
-    )
+    # On TPU planes these stats move from the events to their metadata, by way of working columns.
+    moved = {name: f"\0{name}" for name in stats if name in TPU_METADATA_STATS}
     events = (
-        events.sort("\0plane", "\0line", maintain_order=True)
-        .drop("\0row")
-        .with_row_index("\0row")
+        events.with_row_index(_ROW)
         .with_columns(
-            first_alike("plane", "name", "long_name", *(f"\0{name}" for name in shared)).alias("\0entry")
+            *(pl.when(on_tpu).then(name).alias(working) for name, working in moved.items()),
+            *(pl.when(~on_tpu).then(name).alias(name) for name in moved),
+            _numbered("plane").alias(_PLANE),
+            _numbered("plane", "line_id", "line").alias(_LINE),
         )
+        .sort(_PLANE, _LINE, maintain_order=True)
+        .drop(_ROW)
+        .with_row_index(_ROW)
+        .with_columns(_numbered("plane", "name", "long_name", *moved.values()).alias(_ENTRY))
     )
     planes, lines, entries = (
-        events.filter(pl.col(f"\0{key}").is_first_distinct()) for key in ("plane", "line", "entry")
+        events.filter(pl.col(key).is_first_distinct()) for key in (_PLANE, _LINE, _ENTRY)
     )
-
-    def stats_of(frame: pl.DataFrame, names: list[str]) -> Stats:
-        def stat(column: pl.Series) -> Stat:
-            is_count = (
-                column.name in ("flops", "model_flops")
-                and column.dtype.is_float()
-                and (column.is_between(0, 2.0**62) & (column % 1 == 0)).all()
-            )
-            return stat_from(column, kind=Kind.INT64 if is_count else None)
-
-        return {
-            _stat_name(name): stat(frame[name])
-            for name in sorted(names, key=_stat_name)
-            if frame[name].count()
-        }
-
-    counts = (
-        events["occurrences"].fill_null(1).cast(pl.Int64).to_numpy()
-        if "occurrences" in events.columns
-        else np.ones(events.height, np.int64)
+    counts, starts, durations = (
+        events[name].to_numpy() for name in ("occurrences", "start_ps", "duration_ps")
     )
-    starts, durations = (events[name].cast(pl.Int64).to_numpy() for name in ("start_ps", "duration_ps"))
     has_long_name = pl.col("long_name").is_not_null()
     return Space(
-        planes=conform(planes.select(id="\0plane", name="plane"), PLANES),
+        planes=conform(planes.select(id=_PLANE, name="plane"), PLANES),
         lines=conform(
             lines.select(
-                plane="\0plane",
+                plane=_PLANE,
                 id="line_id",
                 name="line",
-                events=events["\0line"].rle().struct[0],
+                events=events[_LINE].rle().struct[0],
                 display_id=0,
                 timestamp_ns=0,
                 duration_ps=0,
@@ -157,8 +144,8 @@ def _space(events: pl.DataFrame) -> Space:
         ),
         metadata=conform(
             entries.select(
-                plane="\0plane",
-                id=pl.col("\0entry") + 1,
+                plane=_PLANE,
+                id=pl.col(_ENTRY) + 1,
                 name=pl.coalesce("long_name", "name"),
                 display_name=pl.when(has_long_name).then("name"),
                 is_missing=False,
@@ -166,22 +153,18 @@ def _space(events: pl.DataFrame) -> Space:
             METADATA,
         ),
         events=Events(
-            events["\0entry"].to_numpy().astype(np.uint32),
+            events[_ENTRY].to_numpy().astype(np.uint32),
             np.where(counts > 1, counts, starts),
             durations,
             counts > 1,
         ),
         plane_stats={},
-        metadata_stats=stats_of(
-            entries.with_columns(pl.col(f"\0{name}").alias(name) for name in shared), shared
-        ),
-        event_stats=stats_of(
-            events.with_columns(pl.when(~on_tpu).then(name).alias(name) for name in shared), stats
-        ),
+        metadata_stats=_stats(entries.select(**moved), list(moved)),
+        event_stats=_stats(events, stats),
         declared_stats=pl.DataFrame(schema=DECLARED_STATS),
     )
 
 
 def hosts_from(frame: pl.DataFrame) -> Iterator[Host]:
-    for (run, host), events in _checked(frame).partition_by("run", "host", as_dict=True).items():
+    for (run, host), events in _completed(frame).partition_by("run", "host", as_dict=True).items():
         yield Host(str(run), str(host), None, load.with_usable_times(_space(events)))

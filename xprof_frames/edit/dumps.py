@@ -1,5 +1,6 @@
-"""Adding programs from an XLA dump to a profile."""
+"""Programs in files of their own: adding them to a profile, and saving a profile's."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,14 +9,17 @@ import numpy as np
 import polars as pl
 from google.protobuf.message import Message
 
-from xprof_frames.edit.edits import with_stat
+from xprof_frames.edit.edits import with_plane, with_stat
 from xprof_frames.edit.export import safe_name
-from xprof_frames.errors import BadDataError, FileError, UsageError
+from xprof_frames.errors import BadDataError, FileError, UsageError, expect
 from xprof_frames.files.locations import Location, PathLike
-from xprof_frames.formats import wire
+from xprof_frames.files.programs import final_protos
+from xprof_frames.formats import lone_programs, wire
+from xprof_frames.formats.decoding import GZIP_MAGIC, gunzip
 from xprof_frames.formats.space import METADATA
 from xprof_frames.hlo import programs
 from xprof_frames.hlo.module import is_hlo_proto, parse_module_proto
+from xprof_frames.limits import Limits
 from xprof_frames.model import layout
 from xprof_frames.model.host import Host
 from xprof_frames.model.schema import conform
@@ -23,37 +27,44 @@ from xprof_frames.model.shard import Shard, Shards
 from xprof_frames.model.stat_columns import stat_from
 
 HloSource = PathLike | bytes | Message
+_SUFFIX = re.compile(r"\.hlo(_proto)?\.pb(\.gz)?$", re.I)
 
 
 def _dumped(location: Location) -> list[Location]:
     """A file, or a dump folder's programs in the form in which they ran."""
     if location.kind() != "folder":
         return [location]
-    files = [file for file in location.files() if file.path.endswith((".hlo.pb", ".hlo_proto.pb"))]
-    if not files:
+    if not (files := final_protos(location.files())):
         raise FileError(location, "holds no *.hlo.pb file; dump with --xla_dump_hlo_as_proto")
-    return [file for file in files if "after_optimizations" in file.parts[-1]] or files
+    return [file for file in files if "before_optimizations" not in file.parts[-1]] or files
+
+
+def _program(label: str, data: bytes, program_id: int | None) -> programs.Program:
+    try:
+        if data.startswith(GZIP_MAGIC):
+            data = bytes(gunzip(data, Limits()))
+    except BadDataError as error:
+        raise FileError(label, str(error)) from None
+    try:
+        module = parse_module_proto(data)
+    except BadDataError:
+        raise FileError(label, "is not an HLO proto") from None
+    if not is_hlo_proto(data):  # A bare module is field 1 of an HloProto.
+        data = wire.header(1, len(data)) + data
+    if program_id is None:
+        program_id = lone_programs.program_id(_SUFFIX.sub("", label), module.id)
+    return programs.Program(program_id % 2**64, module.name, data)
 
 
 def load_programs(source: HloSource, program_id: int | None) -> list[programs.Program]:
-    loaded = []
+    expect("source", source, str | os.PathLike | bytes | Message, "a path, bytes or an HLO message")
     if isinstance(source, bytes | Message):
-        contents = [("<bytes>", source if isinstance(source, bytes) else source.SerializeToString())]
-    else:
-        contents = [(str(file), bytes(file.read())) for file in _dumped(Location.of(source))]
-    if program_id is not None and len(contents) > 1:
-        raise UsageError(f"program_id goes with one program, and there are {len(contents)}")
-    for label, data in contents:
-        try:
-            module = parse_module_proto(data)
-        except BadDataError:
-            raise FileError(label, "is not an HLO proto") from None
-        if not is_hlo_proto(data):
-            data = wire.header(1, len(data)) + data
-        in_name = re.search(r"\((\d+)\)\.hlo_proto\.pb$", label)
-        known = program_id if program_id is not None else int(in_name[1]) if in_name else None
-        loaded.append(programs.Program((module.id if known is None else known) % 2**64, module.name, data))
-    return loaded
+        data = source if isinstance(source, bytes) else source.SerializeToString()
+        return [_program("<bytes>", data, program_id)]
+    files = _dumped(Location.of(source))
+    if program_id is not None and len(files) > 1:
+        raise UsageError(f"program_id goes with one program, and there are {len(files)}")
+    return [_program(str(file), bytes(file.read()), program_id) for file in files]
 
 
 def save_programs(shards: Shards, folder: PathLike) -> list[str]:
@@ -71,17 +82,14 @@ def save_programs(shards: Shards, folder: PathLike) -> list[str]:
 
 
 def add_programs(shard: Shard, new: Sequence[programs.Program]) -> Host:
-    """Once per program id: one that the host already has stays as it is."""
+    """The host with these programs. Where an id is used twice, the host's program or else the first stays."""
     present = {program.id for program in programs.programs(shard).values() if program.data}
     new = list({program.id: program for program in reversed(new) if program.id not in present}.values())
     if not new:
         return shard.host
     space = shard.space
     if layout.METADATA_PLANE not in space.planes["name"]:
-        space = replace(
-            space,
-            planes=pl.concat([space.planes, pl.DataFrame({"id": [0], "name": [layout.METADATA_PLANE]})]),
-        )
+        space = with_plane(space, layout.METADATA_PLANE)
     plane, entries = space.planes["name"].index_of(layout.METADATA_PLANE), space.metadata
     rows = {
         number: row
@@ -89,20 +97,13 @@ def add_programs(shard: Shard, new: Sequence[programs.Program]) -> Host:
     }
     owners = []
     for program in new:
-        number, name = program.id - (program.id >> 63 << 64), f"{program.name}({program.id})"
+        number, name = lone_programs.as_signed(program.id), f"{program.name}({program.id})"
         while number in rows and entries["name"][rows[number]] != name:
             number = (number + 1) % 2**63
         if number not in rows:
             rows[number] = entries.height
-            entries = pl.concat(
-                [
-                    entries,
-                    conform(
-                        pl.DataFrame({"plane": plane, "id": number, "name": name, "is_missing": False}),
-                        METADATA,
-                    ),
-                ]
-            )
+            entry = pl.DataFrame({"plane": plane, "id": number, "name": name, "is_missing": False})
+            entries = pl.concat([entries, conform(entry, METADATA)])
         owners.append(rows[number])
     order = np.argsort(owners)
     protos = stat_from(

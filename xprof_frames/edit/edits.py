@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.arrays import Array, row_numbers
-from xprof_frames.errors import require
+from xprof_frames.errors import UsageError, expect, require
 from xprof_frames.formats import reshape
 from xprof_frames.formats.space import Kind, Space, Stat, Stats, join_stats
 from xprof_frames.intervals import sweep
@@ -17,6 +17,8 @@ from xprof_frames.model.shard import Shard
 from xprof_frames.model.stat_columns import stat_from
 
 _FLOW_IN, _FLOW_OUT = 1, 2
+_FIRST_FLOW_ID = 1 << 40  # apart from the ids that a profile records
+_FARTHEST_ORIGIN_PS = 2**62  # Times from an origin farther away could pass 64 bits.
 
 
 def cut(shard: Shard) -> Space:
@@ -33,24 +35,23 @@ def cut(shard: Shard) -> Space:
     return reshape.with_metadata(space, np.flatnonzero(keep))
 
 
+def with_plane(space: Space, name: str) -> Space:
+    """The Space with an empty plane at its end."""
+    return replace(space, planes=pl.concat([space.planes, pl.DataFrame({"id": [0], "name": [name]})]))
+
+
 def with_stat(stats: Stats, name: str, new: Stat) -> Stats:
-    """The new values take the place of their owners' old ones."""
+    """The stats with new values under this name. An owner that has no new value keeps its old one."""
     if name in stats:
         new = join_stats([stats[name].at(np.flatnonzero(~np.isin(stats[name].owners, new.owners))), new])
     return dict(sorted({**stats, name: new}.items())) if len(new.owners) else stats
 
 
 def set_stat(shard: Shard, name: str, rows: Array, values: pl.Series) -> Host:
-    return shard.host.edited(
-        replace(
-            shard.space,
-            event_stats=with_stat(
-                shard.space.event_stats,
-                name,
-                stat_from(values.alias(stat_columns.column_name(name, ())), rows),
-            ),
-        )
-    )
+    """The host with a stat set on these events. A null leaves its event as it is."""
+    expect("a stat's name", name, str, "text")
+    stat = stat_from(values.alias(stat_columns.column_name(name, ())), rows)
+    return shard.host.edited(replace(shard.space, event_stats=with_stat(shard.space.event_stats, name, stat)))
 
 
 def sort(shard: Shard, planes_by: str, lines_by: str) -> Host:
@@ -58,23 +59,19 @@ def sort(shard: Shard, planes_by: str, lines_by: str) -> Host:
         require(what, by, ["id", "name"])
     space = cut(shard)
     lines = space.lines.with_columns(name=pl.coalesce("display_name", "name"))
-    orders = (
+    plane_order, line_order = (
         frame.select(pl.arg_sort_by(by, maintain_order=True)).to_series().to_numpy().astype(np.int64)
         for frame, by in ((space.planes, planes_by), (lines, lines_by))
     )
-    return shard.host.edited(
-        reshape.select(space, next(orders), next(orders), reshape.start_order(space)), kept=None
-    )
+    ordered = reshape.select(space, plane_order, line_order, reshape.start_order(space))
+    return shard.host.edited(ordered, kept=None)
 
 
 def shifted(space: Space, by_ns: int) -> Space:
-    """Every time later by this much, with line timestamps counted from the host's start."""
+    """The Space with all times `by_ns` later, and with line timestamps that count from the host's start."""
     stats, start = dict(space.event_stats), space.start_time_ns
-    if (
-        by_ns
-        and (offsets := stats.get("device_offset_ps"))
-        and offsets.kinds_used <= {Kind.INT64, Kind.UINT64}
-    ):
+    offsets = stats.get("device_offset_ps")
+    if by_ns and offsets and offsets.kinds_used <= {Kind.INT64, Kind.UINT64}:
         stats["device_offset_ps"] = replace(
             offsets, bits=(offsets.bits.view(np.int64) + by_ns * 1000).view(np.uint64)
         )
@@ -89,9 +86,7 @@ def shifted(space: Space, by_ns: int) -> Space:
         owners = np.unique(space.plane_stats["profile_start_time"].owners)
     else:
         owners = np.array([space.planes.height])
-        space = replace(
-            space, planes=pl.concat([space.planes, pl.DataFrame({"id": [0], "name": ["Task Environment"]})])
-        )
+        space = with_plane(space, "Task Environment")
     moved = stat_from(pl.Series([max(start - by_ns, 1)] * len(owners), dtype=pl.UInt64), owners)
     return replace(space, plane_stats=with_stat(space.plane_stats, "profile_start_time", moved))
 
@@ -99,22 +94,21 @@ def shifted(space: Space, by_ns: int) -> Space:
 def normalize(shards: Sequence[Shard], origin_ps: int | None) -> list[Host]:
     """Start one run's axis at `origin_ps`, or at its first event, to the nanosecond."""
     if origin_ps is None:
-        firsts = []
-        for shard in shards:
-            rows = row_numbers(events.kept_rows(shard))
-            firsts += [
-                int(times(shard, rows)[0].min())
-                for times in (layout.own_times, layout.device_times)
-                if len(rows)
-            ]
-        origin_ps = min(firsts, default=0)
-    return [
-        shard.host.edited(
-            _without_negative_lines(shifted(shard.space, shard.host.shift_ps // 1000 - origin_ps // 1000)),
-            shift_ps=0,
-        )
-        for shard in shards
-    ]
+        origin_ps = min((start for shard in shards for start in _first_starts(shard)), default=0)
+    elif abs(origin_ps) > _FARTHEST_ORIGIN_PS:
+        raise UsageError(f"origin_ps counts from the run's start, as start_ps does; {origin_ps:,} is too far")
+    hosts = []
+    for shard in shards:
+        space = shifted(shard.space, shard.host.shift_ps // 1000 - origin_ps // 1000)
+        hosts.append(shard.host.edited(_without_negative_lines(space), shift_ps=0))
+    return hosts
+
+
+def _first_starts(shard: Shard) -> list[int]:
+    """The start of the first visible event, as recorded and by the devices' own offsets."""
+    if not len(rows := row_numbers(events.kept_rows(shard))):
+        return []
+    return [int(times(shard, rows)[0].min()) for times in (layout.own_times, layout.device_times)]
 
 
 def _without_negative_lines(space: Space) -> Space:
@@ -145,9 +139,5 @@ def with_flows(shard: Shard) -> Host:
     rows = np.flatnonzero(
         (roots >= 0) & ~stat_columns.has(shard.space.event_stats, "flow", slice(0, len(roots)))
     )
-    return set_stat(
-        shard,
-        "flow",
-        rows,
-        pl.Series((roots[rows].astype(np.uint64) + np.uint64(1 << 40)) << np.uint64(2) | directions[rows]),
-    )
+    ids = (roots[rows] + _FIRST_FLOW_ID).astype(np.uint64)
+    return set_stat(shard, "flow", rows, pl.Series(ids << np.uint64(2) | directions[rows]))

@@ -1,50 +1,41 @@
-"""Writing hosts as XSpace files and as a Perfetto trace."""
+"""Writing hosts as XSpace files and as a Perfetto trace, and frames as Arrow tables."""
 
 import gzip
 import hashlib
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from xprof_frames import interrupts
-from xprof_frames.arrays import Array, Rows, in_threads, number_distinct, row_numbers
-from xprof_frames.edit import edits
+from xprof_frames.edit import edits, perfetto_tracks
 from xprof_frames.errors import FileError, UsageError
 from xprof_frames.files import archives
 from xprof_frames.files.locations import Location, PathLike
-from xprof_frames.formats import perfetto, xspace_writer
+from xprof_frames.formats import xspace_writer
 from xprof_frames.formats.plain_reader import PROTOBUF_MAX_BYTES
-from xprof_frames.formats.space import UNNAMED
-from xprof_frames.model import clocks, event_data, events, layout, stat_columns, structure
+from xprof_frames.model import layout
 from xprof_frames.model.host import Host
 from xprof_frames.model.shard import Shard
 from xprof_frames.model.stat_columns import dictionary
 
-_HIDDEN_STATS = re.compile(f"{UNNAMED}|_|device_offset_ps|device_duration_ps|flow$")
 _WRITE_BYTES = 1 << 20
+_SMALL_FRAME_BYTES = 1 << 21
 
 
 def safe_name(name: str) -> str:
     """One part of a path. A name that had to change gets a hash, so that no two become one."""
     safe = re.sub(r"[^\w.+=,@-]|^\.|\.$", "_", name)[:60]
-    return (
-        safe
-        if safe == name and name
-        else f"{safe}-{hashlib.blake2b(name.encode(), digest_size=4).hexdigest()}"
-    )
-
-
-_SMALL_BYTES = 1 << 21
+    if name and safe == name:
+        return name
+    return f"{safe}-{hashlib.blake2b(name.encode(), digest_size=4).hexdigest()}"
 
 
 def check_not_input(target: Location, origins: Collection[str], overwrite: bool | None) -> None:
-    """`overwrite` is None where the caller has no such choice."""
-    advice = ", or pass overwrite=True or --overwrite" * (overwrite is not None)
+    """Refuse to write over a file that was read. `overwrite` is None where the user has no such option."""
+    advice = "" if overwrite is None else ", or pass overwrite=True or --overwrite"
     if overwrite or not target.kind():
         return
     for origin in map(archives.file_of, origins):
@@ -60,7 +51,7 @@ def _run_folder(run: str) -> str:
 
 
 def _in_steps(pieces: Sequence[xspace_writer.Piece]) -> Iterator[xspace_writer.Piece]:
-    """Ctrl-C is heard only between two writes."""
+    """The same bytes in small pieces, since Ctrl-C takes effect only between two writes."""
     for piece in pieces:
         yield from (piece[at : at + _WRITE_BYTES] for at in range(0, len(piece), _WRITE_BYTES))
 
@@ -78,20 +69,15 @@ def write_xspace(
             )
         targets, compress = [base], base.path.lower().endswith(".gz") if compress is None else compress
     else:
-        names = [
-            f"{_run_folder(host.run)}/{safe_name(host.name)}.xplane.pb{'.gz' * bool(compress)}"
-            for host in hosts
-        ]
-        targets = [base / name for name in names]
+        suffix = ".xplane.pb.gz" if compress else ".xplane.pb"
+        targets = [base / f"{_run_folder(host.run)}/{safe_name(host.name)}{suffix}" for host in hosts]
     for target in targets:
         check_not_input(target, origins, overwrite)
     for host, target in zip(hosts, targets, strict=True):
         space = edits.cut(Shard.of(host))
-        pieces = xspace_writer.serialize(
-            space
-            if space.planes.height
-            else replace(space, planes=pl.DataFrame({"id": [0], "name": [layout.HOST_PLANE]}))
-        )
+        if not space.planes.height:  # A file with no plane would not be read as a profile.
+            space = edits.with_plane(space, layout.HOST_PLANE)
+        pieces = xspace_writer.serialize(space)
         if (size := sum(map(len, pieces))) > PROTOBUF_MAX_BYTES:
             raise FileError(
                 target,
@@ -110,96 +96,22 @@ def write_xspace(
 def write_perfetto(hosts: Sequence[Host], origins: Collection[str], path: PathLike, overwrite: bool) -> str:
     target = Location.of(path)
     check_not_input(target, origins, overwrite)
-    earliest = min(
-        (int(_host_times(each, events.kept_rows(each))[0].min(initial=0)) for each in map(Shard.of, hosts)),
-        default=0,
-    )
+    shift_ps = max((perfetto_tracks.time_before_zero(Shard.of(host)) for host in hosts), default=0)
     has_runs = len({host.run for host in hosts}) > 1
     with target.writing() as file:
-        for number, host in enumerate(hosts, 1):
-            label = f"{host.run} " * has_runs + f"{host.name} " * (len(hosts) > 1)
-            for piece in _perfetto_pieces(
-                Shard.of(host), label, number << 48 if number > 1 else 0, -earliest
-            ):
+        for number, host in enumerate(hosts):
+            label = f"{host.name} " if len(hosts) > 1 else ""
+            if has_runs:
+                label = f"{host.run} {label}"
+            first_id = number << perfetto_tracks.HOST_ID_BITS
+            for piece in perfetto_tracks.pieces(Shard.of(host), label, first_id, shift_ps):
                 file.write(piece.data)
     return str(target)
 
 
-def _host_times(shard: Shard, rows: Rows) -> tuple[Array, Array]:
-    """Starts and durations by the host's clock. Perfetto draws a flow from its earlier end to its later."""
-    starts, durations = layout.own_times(shard, rows)
-    offsets = clocks.line_offsets(shard).fill_null(0).to_numpy()
-    return starts + offsets[shard.space.line_of(rows)] if offsets.any() else starts, durations
-
-
-def _flow_ends(shard: Shard) -> tuple[Array, Array]:
-    """Events, and the id of a flow that each takes part in."""
-    pairs, recorded = structure.flows(shard), stat_columns.owners_of(shard.space.event_stats, "flow")
-    effects = pairs["to_event_id"].to_numpy()
-    ids = event_data.own_stat(shard, "flow", recorded).fill_null(0).to_numpy() >> np.uint64(2) & np.uint64(
-        2**46 - 1
-    ) | np.uint64(2**47)
-    linked = np.append(pairs["from_event_id"].to_numpy(), effects)
-    is_new = ~np.isin(recorded, linked)
-    return np.append(linked, recorded[is_new]), np.concatenate(
-        [(effects + 1).astype(np.uint64)] * 2 + [ids[is_new]]
-    )
-
-
-def _perfetto_pieces(shard: Shard, label: str, first_id: int, shift_ps: int) -> Iterator[Array]:
-    space, lines = shard.space, layout.lines(shard)
-    shown = np.flatnonzero(layout.kept_per_line(shard))
-    planes = np.unique(lines["plane_row"].to_numpy()[shown])
-    yield perfetto.tracks(
-        first_id + 1 + planes,
-        label + space.planes["name"].gather(planes).fill_null(""),
-        np.zeros(len(planes), np.int64),
-    )
-    flow_events, flow_ids = _flow_ends(shard)
-    types = {
-        name: dtype
-        for name, dtype in events.stat_types(shard.hosts).values()
-        if dtype != pl.Binary and not _HIDDEN_STATS.match(name)
-    }
-
-    def encode(rows: Rows) -> list[Array]:
-        rows = shard.kept_of(row_numbers(rows))
-        starts, durations = _host_times(shard, rows)
-        order, lanes = perfetto.place(space.line_of(rows), starts, starts + durations)
-        rows, starts, ends = rows[order], starts[order] + shift_ps, (starts + durations)[order] + shift_ps
-        tracks, first = number_distinct(space.line_of(rows), lanes)
-        uuids, own_lines = first_id + 1 + space.planes.height + rows[first], lines[space.line_of(rows[first])]
-        names = own_lines.select(pl.col("line").fill_null(pl.col("line_id").cast(pl.String))).to_series()
-        names += pl.Series([f" ({lane + 1})" if lane else "" for lane in lanes[first].tolist()])
-
-        position = np.full(int(rows.max() - rows.min()) + 2, -1)
-        position[rows - rows.min()] = np.arange(len(rows))
-        owners = position[
-            np.where((flow_events >= rows.min()) & (flow_events <= rows.max()), flow_events - rows.min(), -1)
-        ]
-        stats = [
-            event_data.own_stat(shard, name, rows, dtype)
-            for name, dtype in types.items()
-            if stat_columns.locate(space.event_stats.get(name), rows) is not None
-        ]
-        extras = [
-            *perfetto.annotations(stats),
-            perfetto.flows(flow_ids[owners >= 0] + np.uint64(first_id), owners[owners >= 0], len(rows)),
-        ]
-        return [
-            perfetto.tracks(uuids, names, first_id + 1 + own_lines["plane_row"].to_numpy()),
-            perfetto.slices(uuids[tracks], starts, ends, event_data.names(shard, rows), extras),
-        ]
-
-    batches, step = space.batches(shown), pl.thread_pool_size()
-    for first in range(0, len(batches), step):
-        for pieces in in_threads(encode, batches[first : first + step]):
-            yield from pieces
-
-
 def to_arrow(frame: pl.DataFrame) -> pa.Table:
-    """With text as dictionaries: spelled out, a column of long names can take a gigabyte."""
-    if frame.estimated_size() < _SMALL_BYTES:  # a query per column would cost more than spelling it out
+    """The frame with its text as dictionaries. Spelled out, a column of long names can take a gigabyte."""
+    if frame.estimated_size() < _SMALL_FRAME_BYTES:  # a query per column would cost more than spelling it out
         plain = frame.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
         encoded = [
             each.dictionary_encode() if each.type == pa.large_string() else each for each in plain.columns

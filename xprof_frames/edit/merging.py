@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.backends import cpu
-from xprof_frames.edit.edits import cut, set_stat, shifted, with_stat
+from xprof_frames.edit.edits import cut, set_stat, shifted
 from xprof_frames.errors import BadDataError, UsageError, require
 from xprof_frames.formats import reshape
 from xprof_frames.formats.space import Kind, Space, Stat
@@ -26,80 +26,57 @@ def _merged(space: Space) -> Space:
 
 
 def merge_planes(shards: Sequence[Shard], names: Sequence[str], into: str) -> list[Host]:
+    known = dict.fromkeys(name for shard in shards for name in shard.space.planes["name"].drop_nulls())
     for name in names:
-        require(
-            "plane",
-            name,
-            dict.fromkeys(each for shard in shards for each in shard.space.planes["name"].drop_nulls()),
-        )
+        require("plane", name, known)
     return [_merge_planes(shard, names, into) for shard in shards]
 
 
 def _merge_planes(shard: Shard, names: Sequence[str], into: str) -> Host:
     space, name = shifted(cut(shard), 0), pl.col("name")
-    # Only these planes merge, though others may share a name too.
-    unique = (
+    # Planes merge by name, and others may share a name too. So meanwhile those are named by their position.
+    key = (
         pl.when(name.is_in([*names, into])).then(pl.lit("")).otherwise(pl.int_range(pl.len()).cast(pl.String))
     )
-    old_names = dict(zip(space.planes.select(unique).to_series(), space.planes["name"], strict=True)) | {
-        "": into
-    }
-    space = _merged(replace(space, planes=space.planes.with_columns(name=unique)))
-    return shard.host.edited(
-        replace(
-            space, planes=space.planes.with_columns(name.replace_strict(old_names, return_dtype=pl.String))
-        ),
-        kept=None,
-    )
+    keyed = space.planes.with_columns(name=key)
+    final_names = dict(zip(keyed["name"], space.planes["name"], strict=True)) | {"": into}
+    space = _merged(replace(space, planes=keyed))
+    planes = space.planes.with_columns(name.replace_strict(final_names, return_dtype=pl.String))
+    return shard.host.edited(replace(space, planes=planes), kept=None)
 
 
 def merge_hosts(hosts: Sequence[Host], name: str) -> Host:
     """One host with the devices of all, numbered on, and their threads in one plane."""
-    spaces, chips, cpus, used_lines = [], {"TPU": 0, "GPU": 0}, 0, set[int]()
+    spaces, next_chips, next_cpu, used_lines = [], {"TPU": 0, "GPU": 0}, 0, set[int]()
     for rank, shard in enumerate(map(Shard.of, hosts)):
-        numbered, cpus = _with_cpus_from(_with_chips_from(shard, chips), cpus)
+        numbered, next_cpu = _with_cpus_from(_with_chips_from(shard, next_chips), next_cpu)
         space = shifted(cut(numbered), shard.host.shift_ps // 1000)
-        parts = space.planes["name"].str.extract_groups(r"^/device:([TG]PU):(\d{1,9})(.*)$").struct.unnest()
-        kind, number = parts["1"], parts["2"].cast(pl.Int64)
-        renumbered = number + kind.replace_strict(chips, default=None, return_dtype=pl.Int64)
-        chips = {
-            key: int(renumbered.filter(kind == key).fill_null(0).to_numpy().max(initial=first - 1)) + 1
-            for key, first in chips.items()
-        }
-        planes = space.planes.with_columns(
-            name=("/device:" + kind + ":" + renumbered.cast(pl.String) + parts["3"]).fill_null(
-                space.planes["name"]
-            )
-        )
-        space = replace(
-            space,
-            planes=planes,
-            lines=_own_threads(space, shard.host.name if len(hosts) > 1 else None, used_lines),
-        )
-        spaces.append(_own_ids(space, rank))
+        planes, next_chips = _planes_from(space.planes, next_chips)
+        lines = _own_threads(space, shard.host.name if len(hosts) > 1 else None, used_lines)
+        spaces.append(_own_ids(replace(space, planes=planes, lines=lines), rank))
     space = _merged(reshape.concatenate(spaces))
-    starts = [time for each in spaces if (time := each.start_time_ns)]
-    if "profile_start_time" in space.plane_stats:
-        owners = space.plane_stats["profile_start_time"].owners
-        space = replace(
-            space,
-            plane_stats=with_stat(
-                space.plane_stats,
-                "profile_start_time",
-                stat_from(pl.Series([min(starts, default=0)] * len(owners), dtype=pl.UInt64), owners),
-            ),
-        )
+
     # XProf tells devices apart by plane id, and cores that share a chip id from each other by core_details.
-    plane_stats = {
-        key: stat for key, stat in space.plane_stats.items() if key != "core_details"
-    } | _chip_details(space)
-    space = replace(
-        space,
-        planes=space.planes.with_columns(id=pl.int_range(pl.len())),
-        hostnames=(name,),
-        plane_stats=dict(sorted(plane_stats.items())),
-    )
+    planes = space.planes.with_columns(id=pl.int_range(pl.len()))
+    stats = {key: stat for key, stat in space.plane_stats.items() if key != "core_details"}
+    stats |= _chip_details(space)
+    if recorded := stats.get("profile_start_time"):
+        start = min((each.start_time_ns for each in spaces if each.start_time_ns), default=0)
+        starts = stat_from(pl.Series([start] * len(recorded.owners), dtype=pl.UInt64), recorded.owners)
+        stats["profile_start_time"] = starts
+    space = replace(space, planes=planes, hostnames=(name,), plane_stats=dict(sorted(stats.items())))
     return hosts[0].edited(space, name=name, file=None, kept=None, shift_ps=0, problems=())
+
+
+def _planes_from(planes: pl.DataFrame, firsts: dict[str, int]) -> tuple[pl.DataFrame, dict[str, int]]:
+    """The planes with each kind of chip numbered from its `firsts` on, and the next free numbers."""
+    kind, number, rest = (
+        planes["name"].str.extract_groups(r"^/device:([TG]PU):(\d{1,9})(.*)$").struct.unnest()
+    )
+    number = number.cast(pl.Int64) + kind.replace_strict(firsts, default=None, return_dtype=pl.Int64)
+    names = "/device:" + kind + ":" + number.cast(pl.String) + rest
+    nexts = {key: max(number.filter(kind == key), default=first - 1) + 1 for key, first in firsts.items()}
+    return planes.with_columns(name=names.fill_null(planes["name"])), nexts
 
 
 def _with_chips_from(shard: Shard, firsts: dict[str, int]) -> Shard:
@@ -124,6 +101,7 @@ def _with_cpus_from(shard: Shard, first: int) -> tuple[Shard, int]:
 
 
 def _chip_details(space: Space) -> dict[str, Stat]:
+    """The stat `core_details`, if there is one, with the chip numbers that the planes' names have."""
     if not (stat := space.plane_stats.get("core_details")) or stat.kinds_used != {Kind.BYTES}:
         return {}
     chips = space.planes["name"].gather(stat.owners).str.extract(r"TPU:(\d{1,9})").cast(pl.Int64).fill_null(0)
@@ -136,7 +114,7 @@ def _chip_details(space: Space) -> dict[str, Stat]:
 
 
 def _own_threads(space: Space, label: str | None, used: set[int]) -> pl.DataFrame:
-    """Lines of planes that merge get ids that no earlier host has, and threads their host's name."""
+    """The lines, with `label` before each thread's name. In planes that merge, ids avoid and join `used`."""
     planes = space.planes["name"].gather(space.lines["plane"])
     ids, fresh = space.lines["id"].to_list(), (number for number in range(1, 2**31) if number not in used)
     merging = (~planes.str.contains(r"^/device:[TG]PU:\d")).fill_null(True).arg_true().to_list()
@@ -157,7 +135,7 @@ def _own_threads(space: Space, label: str | None, used: set[int]) -> pl.DataFram
 
 
 def _own_ids(space: Space, rank: int) -> Space:
-    """Ids that link events count from 1 on every host, and must not link across them."""
+    """The Space with the rank in each id that links events. Those ids count from 1 on every host."""
     stats = dict(space.event_stats)
     # Only the low bits of a run id count, so there the rank goes into the highest of those.
     marks = {"run_id": int(f"{rank:0{links.RUN_ID_BITS}b}"[::-1], 2)}

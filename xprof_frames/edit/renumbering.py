@@ -25,7 +25,7 @@ def _used(shard: Shard) -> dict[int, Program]:
 
 
 def _outline(data: bytes) -> object:
-    """What tells programs apart. Their bytes do not: ids and source paths vary between processes."""
+    """A program's names, opcodes and shapes. Equal programs differ in ids and paths between processes."""
     try:
         module = parse_module_proto(data)
     except BadDataError:
@@ -42,7 +42,7 @@ def _differ(one: Program, other: Program) -> bool:
 
 
 def with_distinct_programs(hosts: Sequence[Host]) -> list[Host]:
-    """A program whose id an earlier host uses for another one gets a free id."""
+    """The hosts, with a free id for each program whose id an earlier host uses for a different program."""
     used = list(map(_used, map(Shard.of, hosts)))
     taken = {number for each in used for number in each}
     free = (number for number in range(1, 2**63) if number not in taken)

@@ -1,6 +1,8 @@
 """Choosing events by expression, and their relatives."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +10,7 @@ import polars as pl
 
 from xprof_frames.arrays import Array, take_frame
 from xprof_frames.edit import sql_overflow, sql_text
-from xprof_frames.errors import UsageError, expect, explained, require
+from xprof_frames.errors import UsageError, expect, explained, listing, require
 from xprof_frames.intervals import sweep
 from xprof_frames.model import event_data, events, lazy, ops
 from xprof_frames.model.host import Host
@@ -17,15 +19,16 @@ from xprof_frames.model.schema import conform
 from xprof_frames.model.shard import Shard, Shards
 from xprof_frames.units import picoseconds
 
-_SAME_IN_BOTH = ("run", "host", "line", "event_id", "step", "occurrences")  # `events` and `ops`
-# An op may run on its device's clock. A window of time must cut all events by one clock, their own.
+# The columns in which `events` and `ops` always agree.
+_SAME_IN_BOTH = ("run", "host", "line", "event_id", "step", "occurrences")
+# An op's times may follow its device's clock. Expressions see the events' times, so a window cuts all alike.
 _TIMES = ("start_ps", "end_ps", "duration_ps", "self_time_ps")
-_OF_OP = "\0"  # before the name of a column that both have, the op's
-_NO_NAME = "\0"
+_OF_OP = "\0"  # Where `events` and `ops` share a column's name, this prefix marks the op's value.
+_NO_NAME = "\0"  # a text that no condition asks for
 
 
 def _of_ops(shard: Shard, columns: list[str]) -> pl.DataFrame:
-    """These columns of `ops`, for each visible event. Of an op on both sides, the device's count."""
+    """Columns of `ops`, per visible event. For a host op that is also a device op, the device's."""
     parts, position, count = [], np.full(len(shard.space.events), -1), 0
     for found in (ops.ops_of(shard, side) for side in reversed(ops.SIDES)):
         values = {name: ops.column(shard, found, found.executions, name) for name in columns}
@@ -69,8 +72,9 @@ def _values(shards: Shards, expression: pl.Expr, context: Shards) -> pl.Series:
 
 
 def _passes(shards: Shards, condition: pl.Expr, context: Shards) -> pl.Series:
-    """An event may have two values in a column, such as a kernel's name and its op's.
+    """Whether each visible event passes.
 
+    An event may have two values in a column, such as a kernel's name and its op's.
     A condition that asks for a value takes either, and one that rules a value out refuses either.
     """
 
@@ -102,6 +106,7 @@ def evaluate(
 
     An expression that looks at other rows than its own sees all hosts' events at once.
     """
+    expect("a value", expression, pl.Expr, "a Polars expression, such as pl.lit(1)")
     try:
         is_separable = expression.meta.is_row_separable(schema=_schema(context))
         for some in (shards.narrowed(shard.hosts) for shard in shards) if is_separable else [shards]:
@@ -123,20 +128,26 @@ def _masks(shards: Shards, condition: pl.Expr, context: Shards) -> list[Array]:
 
 
 def _choices(value: object) -> list[object]:
-    return list(value) if isinstance(value, list | tuple | set | range) else [value]
+    if isinstance(value, np.ndarray):
+        return list(value.ravel().tolist())
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
 
 
-def _equals(name: str, value: object) -> pl.Expr:
-    choices = _choices(value)
+def _equals(name: str, choices: list[object]) -> pl.Expr:
     if name.endswith("_ps"):
         choices = [picoseconds(each) if isinstance(each, str) else each for each in choices]
-    if len(choices) == 1:
-        return pl.col(name).eq_missing(pl.lit(choices[0]))
-    return pl.col(name).is_in(choices, nulls_equal=True)
+    try:
+        if len(choices) == 1:
+            return pl.col(name).eq_missing(pl.lit(choices[0]))
+        return pl.col(name).is_in(choices, nulls_equal=True)
+    except TypeError:
+        raise UsageError(
+            f"{name} takes a value, or a list of values of one type, not {listing(map(repr, choices), 5)}"
+        ) from None
 
 
 def _parsed(text: str) -> pl.Expr:
-    """A condition in SQL, all of it."""
+    """A condition in SQL as an expression. Text that is left over is an error."""
     tokens = sql_text.tokens_of(text)
     plain = sql_text.text_of(tokens)
     names = pl.sql_expr(plain).meta.root_names()
@@ -158,7 +169,8 @@ def condition_of(
     predicates: Sequence[pl.Expr | str | bool], constraints: dict[str, object], hosts: Sequence[Host]
 ) -> pl.Expr:
     runs = list(dict.fromkeys(host.run for host in hosts))
-    for run in _choices(constraints["run"]) if "run" in constraints else ():
+    choices = {name: _choices(value) for name, value in constraints.items()}
+    for run in choices.get("run", ()):
         require("run", run, runs)
     for each in predicates:
         expect("a condition", each, pl.Expr | str | bool, "a Polars expression or SQL")
@@ -169,18 +181,14 @@ def condition_of(
         ]
     except pl.exceptions.PolarsError as error:
         raise explained(error, []) from None
-    for name, value in constraints.items():
-        parts.append(
-            _equals(name, value) | _equals(_OF_OP + name, value) if name in _TIMES else _equals(name, value)
-        )
-    condition = parts[0] if parts else pl.lit(True)
-    for part in parts[1:]:
-        condition &= part
-    return condition
+    for name, values in choices.items():
+        equals = _equals(name, values)
+        parts.append(equals | _equals(_OF_OP + name, values) if name in _TIMES else equals)
+    return functools.reduce(operator.and_, parts) if parts else pl.lit(True)
 
 
 def keep(shards: Shards, condition: pl.Expr) -> list[Host]:
-    """Conditions on run, host and tags choose hosts without opening them."""
+    """The hosts, with the events that pass. A condition on run, host or tags opens no host."""
     try:
         hosts, rest = lazy.split_predicate(shards.hosts, condition, _schema(shards))
     except pl.exceptions.PolarsError as error:
@@ -192,6 +200,7 @@ def keep(shards: Shards, condition: pl.Expr) -> list[Host]:
 
 
 def relatives(shards: Shards, condition: pl.Expr, *, above: bool) -> list[Host]:
+    """The hosts, with the ancestors (`above`) or the descendants of the events that pass."""
     masks, result = iter(_masks(shards, condition, shards)), []
     for shard in shards:
         marked = np.concatenate([np.empty(0, bool), *(next(masks) for _ in shard.hosts)])

@@ -45,7 +45,8 @@ def _is_steady(shard: Shard) -> Array:
     )
     result = np.repeat(runs["is_steady"].fill_null(False).to_numpy(), runs["events"].to_numpy())
 
-    # A plane's own span goes first, since clocks differ.
+    # An event of no step counts if it overlaps the steady steps of its own plane, since clocks differ.
+    # Where the plane has none, the steps of its whole host stand in.
     spans = runs.filter("is_steady").group_by("plane_row").agg(SPAN)
     spans = (
         layout.planes(shard)
@@ -61,6 +62,7 @@ def _is_steady(shard: Shard) -> Array:
 
 
 def hosts(shard: Shard) -> list[Host]:
+    """The shard's hosts, filtered to their steady steps."""
     kept = _is_steady(shard) if shard.kept is None else _is_steady(shard) & shard.kept
     return [
         replace(host, kept=mask)
@@ -76,7 +78,7 @@ def _filtered(shard: Shard, runs: frozenset[str]) -> tuple[tuple[Host, ...], Mem
 
 @dataclass(frozen=True)
 class View:
-    """Gives a shard with that filter on these runs, or on all, and with what was derived from its events."""
+    """Gives a shard in which these runs, or all, have only their steady steps. Derived frames are kept."""
 
     runs: frozenset[str] | None = None
 

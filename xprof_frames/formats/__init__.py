@@ -1,1 +1,1 @@
-"""XSpace, Riegeli and Perfetto, in and out."""
+"""Reading XSpace, Riegeli, JSON traces and HLO protos; writing XSpace and Perfetto."""

@@ -26,12 +26,10 @@ def other_format(data: memoryview) -> str | None:
 
 
 def is_other_protobuf(data: memoryview, space: Space) -> bool:
-    """Many messages parse as an XSpace by luck. Those have no telling names, and stray fields."""
+    """Whether another message parsed as an XSpace by luck: it has no telling names, and has stray fields."""
     names = space.planes["name"]
-    if (
-        any(name and name.startswith("/") for name in names)
-        or space.metadata["name"][space.events.metadata[:1]].count()
-    ):
+    is_first_event_named = space.metadata["name"][space.events.metadata[:1]].count()
+    if is_first_event_named or names.str.starts_with("/").any():
         return False
     for top in wire.fields(data, 0, len(data)):
         if top.number > 4 or top.wire_type != wire.BYTES:
@@ -61,9 +59,8 @@ class Repair:
         head = bytes(self.data[:65536])
         if head.count("\ufffd".encode()) > 3 and b"\xc0" not in head and b"\x80\x80" not in head:
             return "was saved as text, which replaced its bytes for good; copy the original again as binary"
-        if not head.startswith(b"\n") or not (
-            self.is_cut_off or re.search(rb"/host:|/device:|Task Env|\x1a", head)
-        ):
+        has_signs_of_planes = re.search(rb"/host:|/device:|Task Env|\x1a", head)  # \x1a starts a line
+        if not head.startswith(b"\n") or not (self.is_cut_off or has_signs_of_planes):
             return f"is not an XSpace profile (malformed at byte {self.first_bad_byte or 0:,})"
         advice = "on_error='salvage' or --on-error salvage reads what is left"
         if self.is_cut_off:
@@ -86,6 +83,7 @@ class Repair:
             return False
 
     def _save(self, message: Any, start: int, claimed_end: int) -> bytes:
+        """The fields of one message that decode. Of a bad plane or line, the parts that do."""
         from xprof_frames.proto.xplane_pb2 import XLine, XPlane, XSpace
 
         end = min(claimed_end, len(self.data))

@@ -13,7 +13,7 @@ from xprof_frames.limits import Limits, check_unpacked, exceeded
 
 Buffer = bytes | bytearray | memoryview
 GZIP_MAGIC = b"\x1f\x8b"
-_PIECE = 1 << 16  # unpacks to 64 MiB at most
+_PIECE_BYTES = 1 << 16  # This much gzip unpacks to 64 MiB at most.
 
 
 class MalformedError(BadDataError):
@@ -21,6 +21,8 @@ class MalformedError(BadDataError):
 
 
 class CutGzipError(BadDataError):
+    """A gzip stream is cut off or corrupt. `unpacked` holds what came before the damage."""
+
     def __init__(self, cause: str, unpacked: bytearray) -> None:
         super().__init__(cause)
         self.unpacked = unpacked
@@ -32,7 +34,7 @@ def gunzip(packed: Buffer, limits: Limits, already_unpacked: int = 0) -> bytearr
     while view[position : position + 2] == GZIP_MAGIC or not position:
         member = zlib.decompressobj(wbits=31)
         while not member.eof:
-            piece = view[position : position + _PIECE]
+            piece = view[position : position + _PIECE_BYTES]
             if not piece:
                 raise CutGzipError(f"the gzip stream is cut off at byte {position:,}", result)
             try:
@@ -103,7 +105,7 @@ def check_stat_names(names: Iterable[str], limits: Limits) -> None:
 
 
 def declared_stats(stat_metadata: pl.DataFrame) -> pl.DataFrame:
-    """Keep descriptions, and `group_id`: XProf takes a plane that declares it for grouped."""
+    """The declarations with a description, and those of `group_id`, by which XProf knows a grouped plane."""
     return (
         stat_metadata.filter(pl.col("description").is_not_null() | (pl.col("name") == "group_id"))
         .select("plane", "name", "description")
@@ -121,7 +123,7 @@ def find_ids(known: Sequence[Array], wanted: Sequence[Array] | Array) -> Array:
     first = np.minimum(np.searchsorted(planes, wanted_planes), len(ids) - 1)
     rows = (first + (wanted_ids - ids[first])).clip(0, len(ids) - 1)
     missed = np.flatnonzero((planes[rows] != wanted_planes) | (ids[rows] != wanted_ids))
-    if len(missed):
+    if len(missed):  # A plane and the rank of an id make one number, which can be searched for.
         distinct = np.sort(ids)
         keys = planes * len(ids) + np.searchsorted(distinct, ids)
         probes = wanted_planes[missed] * len(ids) + np.searchsorted(distinct, wanted_ids[missed])

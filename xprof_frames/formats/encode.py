@@ -23,6 +23,7 @@ def _rows(matrix: Array, sizes: Array) -> Encoded:
 
 
 def _varints(tag: bytes, values: Array, present: Array | None) -> Encoded:
+    """The tag and each value, in a matrix of seven bits per column. A row that is not `present` is empty."""
     rest = values.astype(np.uint64)
     if present is not None:
         rest *= present
@@ -47,16 +48,14 @@ def fixed64(field: int, bits: Array, present: Array | None = None) -> Encoded:
     matrix = np.empty((len(bits), len(tag) + 8), np.uint8)
     matrix[:, : len(tag)] = np.frombuffer(tag, np.uint8)
     matrix[:, len(tag) :] = bits.astype("<u8").view(np.uint8).reshape(-1, 8)
-    return _rows(matrix, np.full(len(bits), matrix.shape[1]) * (1 if present is None else present))
-
-
-def headers(field: int, sizes: Array, present: Array | None = None) -> Encoded:
-    return _varints(wire.varint(field << 3 | wire.BYTES), sizes, present)
+    sizes = np.full(len(bits), matrix.shape[1])
+    return _rows(matrix, sizes if present is None else sizes * present)
 
 
 def message(field: int, *parts: Encoded, present: Array | None = None) -> Encoded:
     """The parts of each row, wrapped as one field. Rows that are not present must be empty."""
-    return join(headers(field, sum(map(sizes_of, parts), np.zeros(len(parts[0]), np.int64)), present), *parts)
+    sizes = sum(map(sizes_of, parts), np.zeros(len(parts[0]), np.int64))
+    return join(_varints(wire.varint(field << 3 | wire.BYTES), sizes, present), *parts)
 
 
 def text(field: int, values: pl.Series) -> Encoded:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from xprof_frames.arrays import in_threads
@@ -16,7 +17,7 @@ NO_TRACE = "is JSON, but no trace: it has no list of traceEvents"
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # An XSpace starts with a line break too, and may go on with a brace and a quote, so a whole key must follow.
 _START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\0-\x1f]*("\s*:|\Z)|\s*(\{\s*\}|\[\s*\])\s*\Z|\[["\d]', re.ASCII)
-# No string can hold this, since its quotes would be escaped.
+# This cannot match inside a string, where the quotes would be escaped.
 _BETWEEN_EVENTS = re.compile(rb'\}\s*(,)\s*\{\s*"(?:ph|args)"\s*:')
 _OPEN, _CLOSE = b'{"traceEvents":[', b"]}"
 _FIELDS: dict[str, Any] = {
@@ -82,6 +83,13 @@ def _spans(data: memoryview) -> list[tuple[int, int]]:
     return list(zip([comma + 1 for comma in commas], [*commas[1:], len(data)], strict=True))
 
 
+def _count_keys(text: bytes) -> int:
+    """How often a colon follows a quote that is not escaped. Unlike `bytes.count`, NumPy frees the GIL."""
+    chars = np.frombuffer(text, np.uint8)
+    colons = np.flatnonzero(chars == ord(":"))
+    return int(((chars[colons - 1] == ord('"')) & (chars[colons - 2] != ord("\\"))).sum())
+
+
 def _entries(text: bytes, known_args: dict[str, None]) -> pl.Series | None:
     """The list `traceEvents`, or None if the text is no JSON. Adds to the keys of args that are known.
 
@@ -94,7 +102,7 @@ def _entries(text: bytes, known_args: dict[str, None]) -> pl.Series | None:
             fields = _fields(listed)
             values = 1 + sum(each.count() for each in (*fields.values(), *_fields(fields["args"]).values()))
             # The parser skips what the schema lacks. It skipped nothing if each key gave a value.
-            if values == text.count(b'":') - text.count(b'\\":'):
+            if values == _count_keys(text):
                 return listed
     try:
         document = pl.read_json(text, infer_schema_length=None)
@@ -111,6 +119,7 @@ def _entries(text: bytes, known_args: dict[str, None]) -> pl.Series | None:
 
 
 def _parse(text: bytes, texts: pl.Categorical, known_args: dict[str, None]) -> Piece | None:
+    """None if the text is no JSON. A file's pieces share the type `texts`, so that they can be stacked."""
     valid = text if text.isascii() else text.decode(errors="replace").encode()
     if (listed := _entries(valid, known_args)) is None:
         return None
@@ -137,6 +146,7 @@ def _parse(text: bytes, texts: pl.Categorical, known_args: dict[str, None]) -> P
 
 
 def _fields(objects: pl.Series) -> dict[str, pl.Series]:
+    """The values of JSON objects, by key."""
     if not isinstance(objects.dtype, pl.Struct) or not objects.dtype.fields:
         return {}
     # Polars would take a name such as `*` for a pattern.
@@ -144,6 +154,7 @@ def _fields(objects: pl.Series) -> dict[str, pl.Series]:
 
 
 def _sparse(values: pl.Series, texts: pl.Categorical) -> pl.DataFrame:
+    """The `row` and `value` where an arg is present: integers if all are, and else text."""
     rows, values = values.is_not_null().arg_true(), values.drop_nulls()
     if values.dtype.is_nested():
         values = values.to_frame().to_struct().struct.json_encode().str.slice(len('{"value":')).str.head(-1)
@@ -153,5 +164,5 @@ def _sparse(values: pl.Series, texts: pl.Categorical) -> pl.DataFrame:
 
 
 def are_integers(texts: pl.Series, dtype: type[pl.DataType]) -> bool:
-    """Whether they can be numbers with no loss, unlike `007`."""
+    """Whether all texts can become integers with no loss, which `007` cannot."""
     return texts.cast(dtype, strict=False).cast(pl.String).equals(texts)

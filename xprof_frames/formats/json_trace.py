@@ -15,10 +15,11 @@ from xprof_frames.formats.space import DECLARED_STATS, LINES, METADATA, Events, 
 from xprof_frames.limits import Limits
 
 EVENT_CAP = 1_000_000
-# An XSpace has these on the event metadata of a TPU op, which is where they are looked for.
-_OF_TPU_METADATA = (
+# The stats of a TPU op that XProf and this package look for on its event metadata, not on the event.
+TPU_METADATA_STATS = (
     *("hlo_category", "tf_op", "deduplicated_name", "source", "source_stack", "shape_with_layout"),
     *("flops", "model_flops", "bytes_accessed", "raw_bytes_accessed", "program_id", "symbol_id"),
+    "memory_access_breakdown",
 )
 _OP_LINES, _MODULE_LINES = ["XLA Ops", "Sparse Core Ops"], ["XLA Modules", "Sparse Core Modules"]
 _XLA_PLANE = r"^(?:\S+ )?(/host:CPU|/device:[A-Z]+:\d+(?: SparseCore.*| \(.*\))?)$"
@@ -75,7 +76,7 @@ def parse(data: memoryview, limits: Limits, losses: list[str] | None) -> Space:
         metadata_stats=_stats(
             {
                 key: entries.select(value=key).with_row_index("row").drop_nulls()
-                for key in _OF_TPU_METADATA
+                for key in TPU_METADATA_STATS
                 if key in entries.columns
             }
         ),
@@ -145,6 +146,7 @@ def _lines(names: pl.DataFrame, events: pl.DataFrame, planes: pl.DataFrame) -> p
 
 
 def _args(pieces: Sequence[Piece]) -> dict[str, pl.DataFrame]:
+    """Per key, the `row` and `value` over all pieces. An arg whose type differs between them is text."""
     parts, first = defaultdict(list), 0
     for piece in pieces:
         for key, part in piece.args.items():
@@ -159,9 +161,9 @@ def _args(pieces: Sequence[Piece]) -> dict[str, pl.DataFrame]:
 def _entries(
     events: pl.DataFrame, lines: pl.DataFrame, args: dict[str, pl.DataFrame]
 ) -> tuple[np.ndarray, pl.DataFrame]:
-    """The metadata entry of each event, and those entries. Takes what belongs to them out of `args`."""
+    """Each event's row in the metadata, and the metadata. Args that move onto the entries leave `args`."""
     keys = events.select("plane", "is_op", "name")
-    for key in args.keys() & {"long_name", *_OF_TPU_METADATA}:
+    for key in args.keys() & {"long_name", *TPU_METADATA_STATS}:
         found = args[key]
         moves = events["is_tpu"].gather(found["row"]) | (key == "long_name")
         args[key], moved = found.filter(~moves), found.filter(moves)
@@ -195,7 +197,7 @@ def _program_ids(events: pl.DataFrame, lines: pl.DataFrame) -> pl.Series:
 
 
 def _symbol_id(name: str | None) -> int:
-    """XProf tells the ops of a program apart by this id. From the name, it is the same on every chip."""
+    """The id by which XProf tells a program's ops apart. A hash of the name is the same on every chip."""
     return int.from_bytes(hashlib.blake2b((name or "").encode(), digest_size=6).digest(), "big") + 1
 
 
@@ -220,7 +222,7 @@ def _stats(args: dict[str, pl.DataFrame]) -> dict[str, Stat]:
 
 
 def _stat(found: pl.DataFrame) -> Stat:
-    """Every arg is written as text. It is a number again if all its values are."""
+    """JAX writes every arg as text. The stat is a number if all its values are numbers."""
     if not found["value"].dtype.is_integer():
         found = found.filter(pl.col("value") != _NO_VALUE)
     values, owners = found["value"], found["row"].to_numpy()

@@ -9,7 +9,7 @@ _MODULE = 1  # the field of an HloProto
 
 
 def _is_module_at(data: memoryview, start: int) -> bool:
-    """A module starts with its name, as field 1. That field is never text in an XSpace or a plane."""
+    """Whether a module starts here: its field 1 is its name, and that of an XSpace or plane is never text."""
     try:
         name = next(wire.fields(data, start, len(data)), None)
     except wire.FramingError:
@@ -28,8 +28,18 @@ def hlo_proto_in(data: memoryview) -> bytes | None:
     return bytes(data) if size and _is_module_at(data, size.end()) else None
 
 
+def program_id(file_stem: str, module_id: int) -> int:
+    """The id in the name of a file that is named as XProf does it, `jit_f(12)`, or else the module's own."""
+    in_name = re.search(r"[^ ]\((\d+)\)$", file_stem)  # A browser's copy, `jit_f (1)`, has a space.
+    return (int(in_name[1]) if in_name else module_id) % 2**64
+
+
+def as_signed(unsigned: int) -> int:
+    """The same 64 bits. A program's id is unsigned, and that of its metadata entry is signed."""
+    return unsigned - (unsigned >> 63 << 64)
+
+
 def as_xspace(proto: bytes, file_stem: str | None) -> memoryview:
-    """The program's id is that of a file named as XProf names them, `jit_f(12)`, or else the module's."""
     from google.protobuf.message import DecodeError
 
     from xprof_frames.proto.hlo_pb2 import HloProto
@@ -41,13 +51,12 @@ def as_xspace(proto: bytes, file_stem: str | None) -> memoryview:
         raise BadDataError("starts as an HLO proto, but is cut off or corrupt") from None
     if not any(computation.instructions for computation in module.computations):
         raise BadDataError("is a protobuf message, but not an XSpace profile or an HLO proto")
-    in_name = re.search(r"[^ ]\((\d+)\)$", file_stem or "")
-    program_id = (int(in_name[1]) if in_name else module.id) % 2**64
+    number = program_id(file_stem or "", module.id)
     space = XSpace()
     plane = space.planes.add(name="/host:metadata")
     plane.stat_metadata[1].id, plane.stat_metadata[1].name = 1, "Hlo Proto"
-    signed_id = program_id - (program_id >> 63 << 64)
-    entry = plane.event_metadata[signed_id]
-    entry.id, entry.name = signed_id, f"{module.name}({program_id})"
+    entry_id = as_signed(number)
+    entry = plane.event_metadata[entry_id]
+    entry.id, entry.name = entry_id, f"{module.name}({number})"
     entry.stats.add(metadata_id=1, bytes_value=proto)
     return memoryview(space.SerializeToString())

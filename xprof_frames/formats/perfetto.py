@@ -44,10 +44,10 @@ def place(lines: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
     lanes = sweep.lanes(placed[0][order], placed[1][order])
     if lanes.any():
         numbers, first = number_distinct(lines[order], lanes)
-        own = lines[order][first]
-        lanes = (
-            np.arange(len(first)) - np.searchsorted(own, own) + (lanes[first][np.searchsorted(own, own)] > 0)
-        )[numbers]
+        # The lanes in use on a line are numbered without gaps, from 1 if none is the line itself.
+        own_lines = lines[order][first]
+        lowest = np.searchsorted(own_lines, own_lines)
+        lanes = (np.arange(len(first)) - lowest + (lanes[first][lowest] > 0))[numbers]
         regrouped = np.argsort(numbers, kind="stable")
         order, lanes = order[regrouped], lanes[regrouped]
     return order, lanes

@@ -124,6 +124,7 @@ def _read(data: memoryview, position: int, size: int) -> tuple[memoryview, int]:
 
 
 def _simple_records(body: memoryview, count: int, decoded_size: int) -> Iterator[memoryview]:
+    """A simple chunk holds a byte that names the codec, the records' sizes, and then the records."""
     sizes_length, position = read_varint(body, 1, len(body))
     most_sizes = 10 * min(count, decoded_size + len(body))
     sizes = _unpack(body[0], body[position : position + sizes_length], most_sizes)

@@ -1,4 +1,4 @@
-"""Protobuf's framing, a field at a time. For explaining and repairing damage, not for reading."""
+"""Protobuf's framing, a field at a time. It is too slow for the events of a whole profile."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -36,6 +36,7 @@ def header(number: int, size: int) -> bytes:
 
 
 def read_varint(data: memoryview, start: int, end: int) -> tuple[int, int]:
+    """The number that starts here, and the position after it."""
     value = 0
     for position in range(start, min(end, start + 10)):
         value |= (data[position] & 0x7F) << 7 * (position - start)

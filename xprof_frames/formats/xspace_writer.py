@@ -1,4 +1,4 @@
-"""A Space as XSpace bytes, encoded by the column."""
+"""A Space as XSpace bytes, encoded by the column. The numbers are the fields of `proto/xplane.proto`."""
 
 import gzip
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import polars as pl
 from xprof_frames.arrays import Array, in_threads, take
 from xprof_frames.formats import encode, wire
 from xprof_frames.formats.encode import Encoded
-from xprof_frames.formats.space import UNNAMED, Kind, Space, Stat, Stats, is_text
+from xprof_frames.formats.space import UNNAMED, Kind, Space, Stat, Stats
 
 Piece = bytes | memoryview
 _BATCH = 1 << 16
@@ -43,7 +43,7 @@ class _StatIds:
         names = used.select("name").unique().sort(~is_stat, "name")  # stats get the short ids
         free = np.setdiff1d(np.arange(1, names.height + len(unnamed) + 2), np.array(list(unnamed), np.int64))
         self.ids = names.with_columns(id=free[: names.height])
-        self.dangling = int(free[names.height])
+        self.dangling = int(free[names.height])  # an id that nothing declares, for a reference with no text
         self.of_stat: dict[str, int] = dict(self.ids.filter(is_stat).rows())
         self.declarations = (
             used.join(self.ids, on="name")
@@ -63,6 +63,7 @@ class _StatIds:
 
 
 def _values(stat: Stat, ids: _StatIds) -> Iterator[Encoded]:
+    """A part for each kind of value in the stat. A kind is also the number of its field."""
     for kind in stat.kinds_used - {Kind.NONE}:
         chosen = stat.kinds == kind
         present = None if len(stat.kinds_used) == 1 else chosen
@@ -72,7 +73,7 @@ def _values(stat: Stat, ids: _StatIds) -> Iterator[Encoded]:
         elif kind == Kind.REF:
             yield encode.number(kind, ids.of_texts(stat.texts)[rows], present)
         elif kind == Kind.COMPRESSED_STR:
-            used, positions = np.unique(rows[is_text(stat.kinds) & chosen], return_inverse=True)
+            used, positions = np.unique(rows[chosen], return_inverse=True)
             packed = [
                 b"" if text is None else gzip.compress(text.encode(), mtime=0)
                 for text in stat.texts.gather(used)
@@ -95,7 +96,7 @@ def _stats(field: int, stats: Stats, ids: _StatIds, first: int, stop: int) -> li
                 field, encode.number(1, np.full(count, ids.of_name(name))), *_values(stat, ids)
             )
             owners = stat.owners.astype(np.int64) - first
-            if 8 * count >= stop - first:
+            if 8 * count >= stop - first:  # A part has a row per owner, so rare stats share one.
                 dense.append(encode.grouped(encoded, owners, stop - first))
             else:
                 sparse.append(encoded)
@@ -150,7 +151,6 @@ def serialize(space: Space) -> list[Piece]:
     """The bytes of the XSpace, in pieces."""
     ids = _StatIds(space)
     metadata_ids = space.metadata["id"].to_numpy()
-    event_stats = dict(space.event_stats)
 
     def encode_events(first: int) -> Encoded:
         events = space.events.at(slice(first, first + _BATCH))
@@ -161,7 +161,7 @@ def serialize(space: Space) -> list[Piece]:
             encode.number(2, events.offsets, ~events.aggregated if is_mixed else None),
             *([encode.number(5, events.offsets, events.aggregated)] if is_mixed else []),
             encode.number(3, events.durations),
-            *_stats(4, event_stats, ids, first, first + len(events)),
+            *_stats(4, space.event_stats, ids, first, first + len(events)),
         )
 
     lines, planes = space.lines, space.planes
