@@ -100,6 +100,13 @@ def _events_of_json(data, piece_bytes):
         return profile.events.collect()
 
 
+def _has_plain_numbers(event):
+    ids, times = (event.get("pid", 0), event.get("tid", 0)), (event.get("ts"), event.get("dur", 0))
+    return all(type(each) is int and abs(each) < 2**53 for each in ids) and all(
+        type(each) in (int, float) and abs(each) < 2**63 for each in times
+    )
+
+
 def json_traces(data):
     """The size of the pieces changes nothing, and the events are those that `json` finds."""
     if not json_events.is_json(memoryview(data)):
@@ -109,13 +116,15 @@ def json_traces(data):
         with contextlib.suppress(XprofFramesError):
             xf.read(data, on_error="salvage")
         return
+    if re.search(rb'"(pid|tid|ts|dur|ph|name)": ?(true|false|\[)', data):
+        return  # Polars gives a column one type, so what becomes of these depends on the values around them.
     core = ["plane", "line_id", "name", "start_ps", "duration_ps"]
     assert whole.select(core).equals(in_pieces.select(core))
     with contextlib.suppress(ValueError):  # Polars takes some text that is not quite JSON
         document = json.loads(data)
         entries = document["traceEvents"] if isinstance(document, dict) else document
         complete = [each for each in entries if isinstance(each, dict) and each.get("ph") == "X"]
-        assert sum(type(each.get("ts")) in (int, float) for each in complete) <= whole.height <= len(complete)
+        assert sum(map(_has_plain_numbers, complete)) <= whole.height <= len(complete)
 
 
 def archives(data):

@@ -174,6 +174,18 @@ def test_what_is_left_out_gives_a_warning(monkeypatch):
         assert "event_cap" in kinds(xf.read(text()))
 
 
+@pytest.mark.parametrize("piece_bytes", [2, 1 << 20])
+@pytest.mark.parametrize(
+    "bad", [{"ts": "nan"}, {"dur": "nan"}, {"dur": "long"}, {"tid": "main"}, {"pid": 2**64 - 1}], ids=str
+)
+def test_an_event_with_a_bad_number_is_left_out(bad, piece_bytes, monkeypatch):
+    monkeypatch.setattr(json_events, "PIECE_BYTES", piece_bytes)
+    events = [event(1, 1, 1, "a"), event(1, 3, 1, "bad") | bad, event(1, 5, None, "no duration")]
+    with pytest.warns(xf.XprofFramesWarning, match="not complete events"):
+        found = xf.read(text([label(3, "/host:CPU"), *events])).events.collect()
+    assert found.select("name", "duration_ps").rows() == [("a", 10**6), ("no duration", 0)]
+
+
 def hosts(profile):
     return profile.events.group_by("host").len().sort("host").collect().rows()
 

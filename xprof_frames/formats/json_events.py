@@ -20,11 +20,9 @@ _START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\0-\x1f]*("\s*:|\Z)|\s*(\{\s*\}|\[\s*\
 # This cannot match inside a string, where the quotes would be escaped.
 _BETWEEN_EVENTS = re.compile(rb'\}\s*(,)\s*\{\s*"(?:ph|args)"\s*:')
 _OPEN, _CLOSE = b'{"traceEvents":[', b"]}"
-_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(["pid", "tid"], pl.Int64),
-    **dict.fromkeys(["ts", "dur"], pl.Float64),
-    **dict.fromkeys(["ph", "name"], pl.String),
-}
+_KEY_END = np.frombuffer(b'":', np.uint16)[0]
+_NUMBERS = {"pid": pl.Int64, "tid": pl.Int64, "ts": pl.Float64, "dur": pl.Float64}
+_FIELDS: dict[str, Any] = {**_NUMBERS, "ph": pl.String, "name": pl.String}
 
 
 @dataclass(frozen=True)
@@ -83,11 +81,12 @@ def _spans(data: memoryview) -> list[tuple[int, int]]:
     return list(zip([comma + 1 for comma in commas], [*commas[1:], len(data)], strict=True))
 
 
-def _count_keys(text: bytes) -> int:
-    """How often a colon follows a quote that is not escaped. Unlike `bytes.count`, NumPy frees the GIL."""
-    chars = np.frombuffer(text, np.uint8)
-    colons = np.flatnonzero(chars == ord(":"))
-    return int(((chars[colons - 1] == ord('"')) & (chars[colons - 2] != ord("\\"))).sum())
+def _has_keys(text: bytes, count: int) -> bool:
+    """Whether a colon follows just this many quotes that are not escaped."""
+    # Comparing 16-bit numbers is ten times as fast as `bytes.count`, and releases the GIL.
+    pairs = (np.frombuffer(text, np.uint16, (len(text) - start) // 2, start) for start in (0, 1))
+    found = sum(np.count_nonzero(each == _KEY_END) for each in pairs)
+    return count == found or count == found - text.count(b'\\":')
 
 
 def _entries(text: bytes, known_args: dict[str, None]) -> pl.Series | None:
@@ -102,7 +101,7 @@ def _entries(text: bytes, known_args: dict[str, None]) -> pl.Series | None:
             fields = _fields(listed)
             values = 1 + sum(each.count() for each in (*fields.values(), *_fields(fields["args"]).values()))
             # The parser skips what the schema lacks. It skipped nothing if each key gave a value.
-            if values == _count_keys(text):
+            if _has_keys(text, values):
                 return listed
     try:
         document = pl.read_json(text, infer_schema_length=None)
@@ -132,14 +131,16 @@ def _parse(text: bytes, texts: pl.Categorical, known_args: dict[str, None]) -> P
 
     args = _fields(entries["args"]) if "args" in entries else {}
     frame = pl.DataFrame([column(entries, *each) for each in _FIELDS.items()])
-    is_event = frame.select((pl.col("ph") == "X") & pl.col("ts").is_not_null()).to_series().fill_null(False)
+    is_event = (frame["ph"] == "X").fill_null(False) & frame["ts"].is_not_null()
+    for name in entries.keys() & _NUMBERS:  # A missing number counts as 0, and a bad one must not.
+        is_event &= frame[name].is_finite().fill_null(False) | entries[name].is_null()
     is_label = (frame["ph"] == "M").fill_null(False)
     labels = frame.with_columns(value=column(args, "name", pl.String)).filter(is_label)
     own_args = args if is_event.all() else {key: each.filter(is_event) for key, each in args.items()}
     return Piece(
         names=labels.select("pid", "tid", "name", "value"),
         events=frame.filter(is_event).drop("ph").cast({"name": texts}),
-        args={key: _sparse(values, texts) for key, values in own_args.items() if values.is_not_null().any()},
+        args={key: _sparse(values, texts) for key, values in own_args.items() if values.count()},
         others=frame["ph"].count() - int(is_event.sum()) - labels.height,
         has_bad_text=valid != text,
     )
@@ -155,12 +156,15 @@ def _fields(objects: pl.Series) -> dict[str, pl.Series]:
 
 def _sparse(values: pl.Series, texts: pl.Categorical) -> pl.DataFrame:
     """The `row` and `value` where an arg is present: integers if all are, and else text."""
-    rows, values = values.is_not_null().arg_true(), values.drop_nulls()
+    rows = np.flatnonzero(values.is_not_null().to_numpy()).astype(np.uint32)
+    if values.has_nulls():
+        values = values.drop_nulls()
     if values.dtype.is_nested():
         values = values.to_frame().to_struct().struct.json_encode().str.slice(len('{"value":')).str.head(-1)
+        values = values.alias("value")
     values = values.cast(pl.String)
     is_integer = values[0].lstrip("-").isdigit() and are_integers(values, pl.Int64)
-    return pl.DataFrame({"row": rows, "value": values.cast(pl.Int64 if is_integer else texts)})
+    return pl.DataFrame([pl.Series("row", rows), values.cast(pl.Int64 if is_integer else texts)])
 
 
 def are_integers(texts: pl.Series, dtype: type[pl.DataType]) -> bool:

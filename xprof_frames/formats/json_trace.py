@@ -95,7 +95,7 @@ def _problems(pieces: Sequence[Piece], count: int) -> tuple[Problem, ...]:
         f"the trace has {count:,} events, and JAX cuts its JSON off at about {EVENT_CAP:,}, so the rest of "
         "the capture is probably missing; read the .xplane.pb file, or trace less"
     )
-    others = "entries are not complete events (ph X, with ts), and were left out"
+    others = "entries are not complete events (ph X, with numbers for times and ids), and were left out"
     found = (
         Problem("warning", "event_cap", capped, int(abs(count - EVENT_CAP) <= EVENT_CAP // 100)),
         Problem("warning", "json_entries", others, sum(each.others for each in pieces)),
