@@ -28,8 +28,9 @@ $ xprof-frames export --example --where "step = 3" -o step3.pftrace
 | exit status | meaning |
 |---|---|
 | 0 | An answer, possibly empty. Standard error says why it is empty. |
-| 1 | `diff --fail-above` found a regression, or `convert` failed on some files. |
+| 1 | `diff --fail-above` or `findings --fail-on` found something, `convert` failed on some files, or `check-store` found damage. |
 | 2 | Bad input or arguments, or a `--where` that selects nothing. One line on standard error names the file and the cause. |
+| 130 | Ctrl-C stopped it. |
 
 Times take a unit, as in `--min-duration 50us` and `--where "duration_ps > 5ms"`. Choices may be in any case.
 
@@ -42,8 +43,8 @@ Tables have readable units and a choice of columns. The other formats have all r
 | `jsonl` | `.jsonl`, `.ndjson` | The same objects, one per line. |
 | `parquet` | `.parquet` | Every column keeps its type. |
 
-`sql` writes rows as they are computed, so a result may be larger than memory. A sort or a join still holds its rows, and
-a file for a bucket is held until it is whole. A file appears under its name only once it is whole: after an error or
+`sql` writes rows as they are computed, so a result may be larger than memory. A sort, a join, `--engine duckdb` and a
+file for a bucket still hold their rows. A file appears under its name only once it is whole: after an error or
 Ctrl-C, an older one is still there. A pipe keeps the rows that it got, so check the exit status."""
 
 
@@ -95,12 +96,12 @@ def command_line_page():
     parts = [_NOTICE, "# Command line", _COMMANDS]
     parts += [
         "## Input options",
-        "`convert` takes only the last five, and skips bad files.",
+        "`convert` takes only the last five, and skips bad files. `check-store`, `remove-run` and `clean-store` take none.",
         _flags(groups["ops"]["input"]),
     ]
     parts += [
         "## Output options",
-        "For all commands but `export` and `report`.",
+        "For all commands but `export`, `report`, `remove-run` and `clean-store`.",
         _flags(groups["ops"]["output"]),
     ]
     for name, command in commands.items():

@@ -16,7 +16,7 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, interrupts.INTERRUPTED
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(sys.argv[1:] if arguments is None else arguments)
-    # Only now, so that --help answers at once.
+    # These load Polars, which --help must not wait for.
     from xprof_frames.cli import commands
     from xprof_frames.cli.output import note
 
@@ -24,11 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(action="default"):
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
             is_good = commands.run(options)
-    except XprofFramesError as error:
+    except (XprofFramesError, OSError) as error:
         note(f"error: {error}")
         return BAD_INPUT
-    except (OSError, MemoryError) as error:
-        note(f"error: {error or 'out of memory'}")
+    except MemoryError as error:
+        note(f"error: {str(error) or 'out of memory'}")
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -36,9 +36,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run_process() -> None:
-    """`main` as a process of its own, without the collector's searches of all modules at start and exit."""
+    """`main`, with the settings that suit a short process of its own."""
     interrupts.leave_on_ctrl_c()
-    gc.set_threshold(200_000)
+    gc.set_threshold(200_000)  # The imports then finish without a search for garbage.
+    # Importing NumPy starts a thread per core for linear algebra. They spin, and nothing here uses them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A query that was cut short may still be running, and would abort the interpreter as that shuts down.
     # So the process ends in the last exit handler. All output is flushed by then.
     statuses: list[int] = []

@@ -32,6 +32,7 @@ def _keys(answer: Answer, options: Namespace) -> list[str]:
 
 
 def _gated_rules(names: list[str] | None) -> list[str]:
+    """The rules that --fail-on names."""
     if not names:
         return []
     from xprof_frames import findings
@@ -40,7 +41,7 @@ def _gated_rules(names: list[str] | None) -> list[str]:
 
 
 def show(answer: Answer, profile: Profile, options: Namespace) -> bool:
-    """Gives whether the answer passes its gate, if it has one."""
+    """Print the answer. Gives False if it has a finding of a rule that --fail-on names."""
     name, columns = answer.table.name, [*_keys(answer, options), *answer.shown.split()]
     arguments = {flag: getattr(options, flag) for flag in answer.flags}
     if name == "calls":
@@ -56,16 +57,14 @@ def show(answer: Answer, profile: Profile, options: Namespace) -> bool:
         columns = [options.metric if each == "value" else each for each in columns]
         if not options.columns:
             frame = frame.with_columns(run="label")
-    output.show(
-        frame, options, columns, rows=answer.shown_rows, each=["run"] if answer.shows_each_run else []
-    )
-    if not frame.height:
+    output.show(frame, options, columns, rows=answer.shown_rows, per_run=answer.shows_each_run)
+    if not frame.height and name == "calls":
         from xprof_frames.answers import calls
 
-        output.note(
-            answer.why_empty + (f". {run(profile._shards, calls.available())}" if name == "calls" else "")
-        )
-    failing = frame.filter(pl.col("rule").is_in(gated)) if gated else frame.clear()
-    if failing.height:
-        output.note(f"found {listing(failing['rule'].unique(maintain_order=True))}")
-    return not failing.height
+        output.note(f"{answer.why_empty}. {run(profile._shards, calls.available())}")
+    elif not frame.height:
+        output.note(answer.why_empty)
+    failing = [rule for rule in frame["rule"].unique(maintain_order=True) if rule in gated] if gated else []
+    if failing:
+        output.note(f"found {listing(failing)}")
+    return not failing

@@ -1,42 +1,31 @@
 """What each subcommand does. A command returns False to make the exit status 1."""
 
-import contextlib
 import json
 import os
 import re
 import sys
-import warnings
 from argparse import Namespace
 from collections.abc import Callable
-from concurrent.futures import Executor
 
 import polars as pl
 
-from xprof_frames import api
 from xprof_frames.answers import runner
-from xprof_frames.cli import answers, output, stores
-from xprof_frames.cli.opening import limits, open_profile
+from xprof_frames.cli import answers, exporting, output, stores
+from xprof_frames.cli.opening import executor, open_profile
 from xprof_frames.errors import FileError, UsageError, explained, unknown
 from xprof_frames.files.locations import Location
-from xprof_frames.files.sources import find
 from xprof_frames.names import is_pattern
 from xprof_frames.profile import Profile
 
-_EXPORT_SUFFIXES = {
-    "xspace": (".xplane.pb", ".xplane.pb.gz"),
-    "perfetto": (".pftrace", ".perfetto-trace"),
-    "json": (".json",),
-    "text": (".txt", ".pbtxt", ".txtpb", ".textproto"),
-}
-_FEW_FILES = 16  # for which starting processes costs more than it saves
+_QUERY_START = r"(?i)\s*(select|with|from|show|describe|summarize|pivot)\s"
 
 
-def _take_operand(options: Namespace, what: str, is_it: Callable[[str], object]) -> str:
+def _take_operand(options: Namespace, what: str, looks_like: Callable[[str], object]) -> str:
     """The operand that is not a source: the last one, unless only the first looks like it."""
     operands: list[str] = options.operands
-    if len(operands) < 2 - options.example:
+    if len(operands) < (1 if options.example else 2):
         raise UsageError(f"give a SOURCE or --example, and {what}")
-    return operands.pop(0 if is_it(operands[0]) and not is_it(operands[-1]) else -1)
+    return operands.pop(0 if looks_like(operands[0]) and not looks_like(operands[-1]) else -1)
 
 
 def _answer(options: Namespace) -> bool:
@@ -105,7 +94,7 @@ def _summary(options: Namespace) -> None:
 
     profile = open_profile(options, options.operands)
     if output.format_of(options) == "table" and options.top is None and not options.columns:
-        output.emit(f"{profile.summary()}\n".encode(), options.output)
+        output.emit_text(f"{profile.summary()}\n", options.output)
     else:
         output.show(
             runner.run(profile._shards, summary.plan(profile._hosts, profile._history.unread)), options
@@ -114,6 +103,7 @@ def _summary(options: Namespace) -> None:
 
 
 def _query_text(data: bytes, name: str) -> str:
+    """A saved query. Editors and shells write UTF-8 or UTF-16, with or without a byte order mark."""
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -125,11 +115,7 @@ def _sql(options: Namespace) -> None:
     from xprof_frames.answers import duck
 
     query = options.file or _take_operand(
-        options,
-        "a QUERY",
-        lambda text: (
-            text == "-" or re.match(r"(?i)\s*(select|with|from|show|describe|summarize|pivot)\s", text)
-        ),
+        options, "a QUERY", lambda text: text == "-" or re.match(_QUERY_START, text)
     )
     if query == "-":
         query = _query_text(sys.stdin.buffer.read(), "standard input")
@@ -157,11 +143,7 @@ def _tables(options: Namespace) -> None:
         raise unknown("table", sources[0], catalog.EVERYTHING)
     profile = open_profile(options, sources) if sources or options.example else None
     if name is None:
-        rows = [
-            (table.name, f"{table.row}.")
-            for table in catalog.EVERYTHING.values()
-            if table.name in catalog.IN_SQL
-        ]
+        rows = [(each, f"{catalog.EVERYTHING[each].row}.") for each in catalog.IN_SQL]
         output.show(pl.DataFrame(rows, ["table", "one row per"], orient="row"), options, rows=None)
         return
     table = catalog.EVERYTHING[name]
@@ -177,108 +159,18 @@ def _tables(options: Namespace) -> None:
     )
 
 
-def _export(options: Namespace) -> None:
-    path = options.output
-    by_suffix = (name for name, suffixes in _EXPORT_SUFFIXES.items() if path.lower().endswith(suffixes))
-    kind = options.format or (next(by_suffix, "binary") if path else "text")
-    if kind in ("xspace", "perfetto", "hlo") and not path:
-        raise UsageError(f"--format {kind} needs --output")
-    profile = open_profile(options, options.operands)
-    profile = (
-        profile.anonymize(dict(options.replace_path))
-        if options.anonymize or options.replace_path
-        else profile
-    )
-    profile = api.merge(profile) if options.merge else profile
-    profile = profile.aggregate() if options.aggregate else profile
-    if kind == "xspace":
-        files = profile.write_xspace(path, compress=options.gzip or None, overwrite=options.overwrite)
-    elif kind in ("perfetto", "hlo"):
-        files = (
-            profile.write_hlo(path)
-            if kind == "hlo"
-            else [profile.write_perfetto(path, overwrite=options.overwrite)]
-        )
-    else:
-        from google.protobuf import json_format, text_format
-
-        db = profile.op_metrics_db(
-            options.side, complete=options.complete, estimate_costs=not options.no_estimates
-        )
-        text = (
-            text_format.MessageToString(db, as_utf8=False)
-            if kind == "text"
-            else json_format.MessageToJson(db) + "\n"
-            if kind == "json"
-            else None
-        )
-        output.emit(db.SerializeToString() if text is None else text.encode(), path, is_binary=text is None)
-        if path and not options.format:
-            output.note(f"wrote {path}, an OpMetricsDb as {kind}; --format chooses otherwise")
-        if len(db.metrics_db) < 2:
-            output.note(
-                "XProf counts no ops on this side"
-                + "; --complete adds those that it leaves out" * (not options.complete)
-            )
-        return
-    output.note(f"wrote {', '.join(files)}" if files else "the profile has no HLO protos")
-
-
 def _report(options: Namespace) -> None:
     from xprof_frames.plot.report import report
 
     profile = open_profile(options, options.operands)
-    baseline = (
-        open_profile(Namespace(**{**vars(options), "example": False, "run": None}), [options.baseline])
-        if options.baseline
-        else None
-    )
-    output.emit(report(profile, baseline).encode(), options.output)
+    baseline = None
+    if options.baseline:
+        # --example and --run are about the profile alone; the other input options hold for both.
+        baseline = open_profile(
+            Namespace(**vars(options) | {"example": False, "run": None}), [options.baseline]
+        )
+    output.emit_text(report(profile, baseline), options.output)
     output.note(f"wrote {options.output}")
-
-
-def _executor(
-    scheduler: str | None, workers: int | None
-) -> contextlib.AbstractContextManager[Executor | None]:
-    if not scheduler and not workers:
-        return contextlib.nullcontext()
-    from xprof_frames.batch import executors
-
-    return executors.dask_executor(scheduler) if scheduler else executors.Processes(workers or 1)
-
-
-def _convert(options: Namespace) -> bool:
-    if len(options.operands) < 2:
-        raise UsageError("give a SOURCE and a STORE")
-    *sources, store = options.operands
-    with warnings.catch_warnings(action="ignore"):  # the conversion finds the files again, and warns then
-        is_many = not options.workers and len(find(sources, limits=limits(options))) > _FEW_FILES
-    workers = pl.thread_pool_size() if is_many else options.workers
-    with _executor(options.scheduler, workers) as executor:
-        result = api.convert(
-            sources,
-            store,
-            as_run=options.as_run,
-            tags=dict(options.tag),
-            executor=executor,
-            on_error=options.on_error,
-            limits=limits(options),
-        )
-    # In a table, what needs attention comes first.
-    shown = (
-        result.sort(pl.col("cause").is_null(), pl.col("copy_of").is_null(), maintain_order=True)
-        if output.format_of(options) == "table"
-        else result
-    )
-    output.show(shown, options, ["run", "host", "status", "copy_of"])
-    for file, cause in result.drop_nulls("cause").select("file", "cause").rows():
-        output.note(f"error: {file}: {cause}")
-    output.note(
-        ", ".join(
-            f"{count:,} {status}" for status, count in result["status"].value_counts().sort("status").rows()
-        )
-    )
-    return not result["cause"].count()
 
 
 def _diff(options: Namespace) -> bool | None:
@@ -294,15 +186,13 @@ _COMMANDS: dict[str, Callable[[Namespace], bool | None]] = {
     "sql": _sql,
     "tables": _tables,
     "diff": _diff,
-    "export": _export,
+    "export": exporting.export,
     "report": _report,
 }
 
 
 def run(options: Namespace) -> bool:
-    if options.command == "convert":
-        return _convert(options)
     if options.command in stores.COMMANDS:
         return stores.COMMANDS[options.command](options) is not False
-    with _executor(options.scheduler, options.workers) as options.executor:
+    with executor(options.scheduler, options.workers) as options.executor:
         return _COMMANDS.get(options.command, _answer)(options) is not False

@@ -16,7 +16,8 @@ from xprof_frames.units import bytes_text, shorten, text_table
 
 _SHOWN = "base_time_ps new_time_ps change_ps relative_change is_significant status matched_by"
 _NOTABLE_SHARE = 0.001
-_STALLING = 1.25
+_STALLING = 1.25  # a mean step time above this many medians
+# The growths that each choice of --gate holds to the limit.
 _GATED = {
     "either": ["op time", "step time", "mean step time"],
     "step-time": ["step time", "mean step time"],
@@ -44,7 +45,7 @@ def _step_growth(base: Profile, new: Profile) -> dict[str, float]:
 
 
 def _show_causes(base: Profile, new: Profile) -> None:
-    """Where the change in step time went, if both have one."""
+    """Print where the change in step time went, if both runs have a step time."""
     before, after = ((each._hosts[0].run, run(each._shards, overview.time_split())) for each in (base, new))
     if not diff_causes.has_step_time(before[1]) or not diff_causes.has_step_time(after[1]):
         return
@@ -54,11 +55,11 @@ def _show_causes(base: Profile, new: Profile) -> None:
     whole = parts.sum().with_columns(name=pl.lit("mean step time"))
     notable = parts.filter(pl.col("impact_share").abs() >= _NOTABLE_SHARE)
     shown = pl.concat([whole, notable.with_columns(name="  " + pl.col("name"))])
-    output.emit(f"{text_table(shown)}\n\n".encode(), None)
+    output.emit_text(f"{text_table(shown)}\n\n", None)
 
 
 def _compare_peaks(base: Profile, new: Profile, options: Namespace) -> tuple[float, str]:
-    """Show the changes. Gives the growth, and a sentence on it."""
+    """Print the changes in peak memory. Gives its relative growth, and a sentence on that."""
     if options.gate != "either":
         raise UsageError("--gate chooses a time, so it does not go with --metric peak_bytes")
     changes = api.diff(base, new, options.by, per=options.per, depth=options.depth, metric=options.metric)
@@ -82,7 +83,7 @@ def _compare_peaks(base: Profile, new: Profile, options: Namespace) -> tuple[flo
 
 
 def _compare_times(base: Profile, new: Profile, options: Namespace) -> tuple[float, str]:
-    """The same for time."""
+    """Print the changes in time. Gives the largest gated growth, and a sentence on all growths."""
     changes = api.diff(base, new, options.by, per=options.per, depth=options.depth)
     if options.by != "cause" and output.format_of(options) == "table" and not options.output:
         _show_causes(base, new)
@@ -106,9 +107,8 @@ def compare(options: Namespace) -> bool:
         raise UsageError("give BASE and NEW, or one source with --base-run and --run")
     base = open_profile(options, sources[:1], options.base_run)
     new = open_profile(options, sources[1:], example="synthetic_tpu_slower")
-    growth, sentence = (_compare_peaks if options.metric == "peak_bytes" else _compare_times)(
-        base, new, options
-    )
+    compared = _compare_peaks if options.metric == "peak_bytes" else _compare_times
+    growth, sentence = compared(base, new, options)
     is_good, parts = True, [sentence]
     if limit := options.fail_above:
         percent = float(limit.removesuffix("%"))

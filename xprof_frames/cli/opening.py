@@ -3,6 +3,8 @@
 import re
 from argparse import Namespace
 from collections.abc import Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 
 from xprof_frames import api
@@ -11,6 +13,15 @@ from xprof_frames.files.locations import Location
 from xprof_frames.files.sources import is_store
 from xprof_frames.limits import Limits
 from xprof_frames.profile import Profile
+
+
+def executor(scheduler: str | None, workers: int | None) -> AbstractContextManager[Executor | None]:
+    """The executor that --scheduler or --workers asks for, if any."""
+    if not scheduler and not workers:
+        return nullcontext()
+    from xprof_frames.batch import executors
+
+    return executors.dask_executor(scheduler) if scheduler else executors.Processes(workers or 1)
 
 
 def limits(options: Namespace) -> Limits:
@@ -24,8 +35,9 @@ def limits(options: Namespace) -> Limits:
 def open_profile(
     options: Namespace, sources: Sequence[str], run: str | None = None, example: str = "synthetic_tpu"
 ) -> Profile:
+    """The sources, or with --example the samples in `example`, narrowed as the input options say."""
     if options.example == bool(sources):
-        raise UsageError("give a SOURCE or --example" + ", not both" * options.example)
+        raise UsageError("give a SOURCE or --example" + (", not both" if sources else ""))
     if options.example:
         profile = api.example(*example.split())
     elif stores := [each for each in sources if is_store(Location.of(each))]:

@@ -59,22 +59,24 @@ def _emit_texts(texts: Iterable[str], path: str | None) -> None:
             sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def emit(data: bytes, path: str | None, *, is_binary: bool = False) -> None:
-    if is_binary:
-        with _binary_file(path) as file:
-            file.write(data)
-    else:
-        _emit_texts([data.decode()], path)
+def emit_text(text: str, path: str | None) -> None:
+    _emit_texts([text], path)
+
+
+def emit_bytes(data: bytes, path: str | None) -> None:
+    with _binary_file(path) as file:
+        file.write(data)
 
 
 def format_of(options: Namespace) -> str:
-    by_suffix = (
-        name for suffix, name in _SUFFIXES.items() if (options.output or "").lower().endswith(suffix)
-    )
+    """The format that --format names, or else the suffix of --output."""
+    path = (options.output or "").lower()
+    by_suffix = (name for suffix, name in _SUFFIXES.items() if path.endswith(suffix))
     return str(options.format or next(by_suffix, "table"))
 
 
 def _named_columns(columns: list[str], options: Namespace) -> list[str]:
+    """The columns that --columns names, or else all."""
     if options.columns in (None, "all"):
         return columns
     # A table's header leaves the unit out, so a name may too.
@@ -84,28 +86,23 @@ def _named_columns(columns: list[str], options: Namespace) -> list[str]:
     return list(dict.fromkeys(full[name] for name in options.columns.split(",")))
 
 
+def _telling_keys(frame: pl.DataFrame) -> list[str]:
+    """The keys that differ between rows. One that never changes would only take room."""
+    candidates = {"run", "host"} if "device" in frame.columns else {"run", "host", "core_type", "module"}
+    keys = [name for name in frame.columns if name in candidates or name.startswith("tag_")]
+    keys = [name for name in keys if frame[name].n_unique() > 1]
+    if {"name", "program_id"} <= set(frame.columns):
+        names = [name for name in ("run", "core_type", "kind", "module", "name") if name in frame.columns]
+        if frame.n_unique(names) < frame.n_unique([*names, "program_id"]):
+            keys.append("program_id")
+    return keys
+
+
 def _chosen_columns(frame: pl.DataFrame, options: Namespace, usual: Sequence[str]) -> list[str]:
     if options.columns or not usual or format_of(options) != "table":
         return _named_columns(frame.columns, options)
-    # Keys that never change, and columns with nothing in them, only take room.
-    keys = [
-        name
-        for name in frame.columns
-        if (
-            name in ("run", "host")
-            or (name in ("core_type", "module") and "device" not in frame.columns)
-            or name.startswith("tag_")
-        )
-        and frame[name].n_unique() > 1
-    ]
-    named = [name for name in ("run", "core_type", "kind", "module", "name") if name in frame.columns]
-    if {"name", "program_id"} <= set(frame.columns) and frame.n_unique(named) < frame.n_unique(
-        [*named, "program_id"]
-    ):
-        keys.append("program_id")  # all that tells some rows apart
-    return list(
-        dict.fromkeys([*keys, *(name for name in usual if name in frame.columns and frame[name].count())])
-    )
+    filled = [name for name in usual if name in frame.columns and frame[name].count()]
+    return list(dict.fromkeys([*_telling_keys(frame), *filled]))
 
 
 def _emit_table(head: pl.DataFrame, height: int, path: str | None) -> None:
@@ -126,19 +123,14 @@ def show(
     usual: Sequence[str] = (),
     *,
     rows: int | None = _TABLE_ROWS,
-    each: Sequence[str] = (),
+    per_run: bool = False,
 ) -> None:
-    """A table has the `usual` columns, and the first `rows` of `each` group. Files get everything."""
+    """A table has the `usual` columns, and the first `rows`, in all or `per_run`. Files get everything."""
     kind = format_of(options)
-    most = options.top if options.top is not None else rows if kind == "table" else None
-    groups = [name for name in each if name in frame.columns]
-    head = (
-        frame
-        if not most
-        else frame.filter(pl.int_range(pl.len()).over(groups) < most)
-        if groups
-        else frame.head(most)
-    )
+    most = rows if options.top is None and kind == "table" else options.top
+    head = frame
+    if most:
+        head = frame.filter(pl.int_range(pl.len()).over("run") < most) if per_run else frame.head(most)
     head = head.select(_chosen_columns(head, options, usual))
     if kind == "table":
         _emit_table(head, frame.height, options.output)

@@ -16,7 +16,7 @@ _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
 def _pieces(batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Cut by size as text: rows of a frame share one copy of a long name, but a file repeats it."""
+    """The rows in pieces of equal size as text. A frame holds a long name once, but a file repeats it."""
     for batch in batches:
         plain = batch.with_columns(pl.col(pl.Binary).bin.encode("hex"))
         fixed = pl.repeat(sum(len(name) + _CELL_BYTES for name in plain.columns), pl.len(), dtype=pl.Int64)
@@ -29,7 +29,7 @@ def _pieces(batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
 
 
 def _inert(texts: pl.Series) -> pl.Series:
-    """A spreadsheet runs a cell that starts like a formula, and a terminal obeys escape codes."""
+    """The texts, changed so that no spreadsheet runs one as a formula and no terminal obeys one."""
     distinct = texts.unique()
     unsafe = distinct.filter(distinct.str.contains(f"{_FORMULA}|{_CONTROL}"))
     if unsafe.is_empty():

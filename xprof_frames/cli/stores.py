@@ -1,5 +1,6 @@
-"""The subcommands that look after a store."""
+"""The subcommands that fill a store and look after it."""
 
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 
@@ -7,7 +8,11 @@ import polars as pl
 
 from xprof_frames import api
 from xprof_frames.cli import output
+from xprof_frames.cli.opening import executor, limits
 from xprof_frames.errors import UsageError
+from xprof_frames.files.sources import find
+
+_FEW_FILES = 16  # for which starting processes costs more than it saves
 
 
 def _operands(options: Namespace, *names: str) -> list[str]:
@@ -16,20 +21,41 @@ def _operands(options: Namespace, *names: str) -> list[str]:
     return list(options.operands)
 
 
-def _check(options: Namespace) -> bool:
-    result = api.check_store(*_operands(options, "STORE"))
-    # In a table, what needs attention comes first.
-    urgent_first = result.sort(pl.col("cause").is_null(), pl.col("status") == "ok", maintain_order=True)
-    output.show(
-        urgent_first if output.format_of(options) == "table" else result,
-        options,
-        ["run", "host", "status", "file"],
-    )
+def _show_statuses(result: pl.DataFrame, options: Namespace, is_plain: pl.Expr, detail: str) -> bool:
+    """Print each row's status, each failure's cause and the counts. Gives whether nothing failed."""
+    shown = result
+    if output.format_of(options) == "table":  # What needs attention comes first.
+        shown = result.sort(pl.col("cause").is_null(), is_plain, maintain_order=True)
+    output.show(shown, options, ["run", "host", "status", detail])
     for file, cause in result.drop_nulls("cause").select("file", "cause").rows():
         output.note(f"error: {file}: {cause}")
     counts = result["status"].value_counts().sort("status").rows()
     output.note(", ".join(f"{count:,} {status}" for status, count in counts) or "the store has no runs")
     return not result["cause"].count()
+
+
+def _convert(options: Namespace) -> bool:
+    if len(options.operands) < 2:
+        raise UsageError("give a SOURCE and a STORE")
+    *sources, store = options.operands
+    with warnings.catch_warnings(action="ignore"):  # The conversion finds the files again, and warns then.
+        is_many = not options.workers and len(find(sources, limits=limits(options))) > _FEW_FILES
+    with executor(options.scheduler, pl.thread_pool_size() if is_many else options.workers) as pool:
+        result = api.convert(
+            sources,
+            store,
+            as_run=options.as_run,
+            tags=dict(options.tag),
+            executor=pool,
+            on_error=options.on_error,
+            limits=limits(options),
+        )
+    return _show_statuses(result, options, pl.col("copy_of").is_null(), "copy_of")
+
+
+def _check(options: Namespace) -> bool:
+    result = api.check_store(*_operands(options, "STORE"))
+    return _show_statuses(result, options, pl.col("status") == "ok", "file")
 
 
 def _remove(options: Namespace) -> None:
@@ -40,13 +66,13 @@ def _remove(options: Namespace) -> None:
 
 def _clean(options: Namespace) -> None:
     (store,) = _operands(options, "STORE")
-    for message in [f"deleted {path}" for path in api.clean_store(store, force=options.force)] or [
-        "deleted nothing"
-    ]:
-        output.note(message)
+    deleted = api.clean_store(store, force=options.force)
+    for path in deleted or ["nothing"]:
+        output.note(f"deleted {path}")
 
 
 COMMANDS: dict[str, Callable[[Namespace], bool | None]] = {
+    "convert": _convert,
     "check-store": _check,
     "remove-run": _remove,
     "clean-store": _clean,
