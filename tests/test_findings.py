@@ -10,7 +10,7 @@ from tests.spaces import event, every_profile, ignore_warnings, op, profile, row
 from tests.test_idle_causes import FETCH, MS, UPLOAD, at, call, ran
 from tools import planted_problems
 from tools.synthetic_communication import Loop
-from xprof_frames import cli, findings
+from xprof_frames import cli, findings, summary
 
 STEPS = 40
 PEAKS = {"peak_teraflops_per_second": 100.0, "peak_hbm_bw_gigabytes_per_second": 1000.0}
@@ -195,6 +195,44 @@ def test_the_hosts_transfers_are_exposed_copies():
     found = xf.read(host_loop(50, inside(UPLOAD)))
     ((rule, query),) = rows(found.findings(), "rule", "query")
     assert (rule, found.sql(query)["cause"].to_list()) == ("exposed_copy", ["transfer"])
+
+
+def test_a_message_does_not_give_the_whole_wait_to_its_largest_part():
+    def planning(start, end):
+        return [
+            at("plan", start, start + 20),
+            at("sort", start + 20, start + 35),
+            at("send", start + 35, end),
+        ]
+
+    for doing, ending in ((planning, "of the time, led by plan"), (inside("plan"), "of the time, in plan")):
+        assert xf.read(host_loop(50, doing)).findings()["message"].item().endswith(ending)
+
+
+def test_exposed_copies_and_the_hosts_transfers_are_told_apart():
+    """In each step of 100 ms, the device computes for 50, copies for 20, and waits 30 for an upload."""
+    ops, main = [], []
+    for start in range(0, 100 * STEPS, 100):
+        ops += [op("dot", start * MS, 50 * MS), op("infeed.1", (start + 50) * MS, 20 * MS, "infeed")]
+        main.append(at(UPLOAD, start + 70, start + 100))
+    found = profile(tpu(*ops), threads(main)).findings("exposed_copy")
+    assert found["message"].item() == (
+        "Devices wait for the host's transfers 29% of the time; exposed copies take 20% more"
+    )
+    assert found["share"].item() == pytest.approx((30 * 39 + 20 * 40) / 3970)
+
+
+def test_ops_without_a_layer_are_named_by_their_family():
+    found = xf.read(device_loop(20, *plain("copy.1", "data formatting"))).findings()
+    assert rows(found, "subject", "message") == [
+        ("copy f32[8]", "Transposes and changes of layout take 20% of the time, led by copy f32[8]")
+    ]
+
+
+def test_the_summary_says_when_there_is_no_finding_and_when_there_are_more(monkeypatch):
+    assert xf.read(host_loop(1)).summary().endswith("\nFindings     none: no rule found anything")
+    monkeypatch.setattr(summary, "_MOST_FINDINGS", 0)
+    assert xf.read(CASES["input_bound"][0]).summary().endswith("and 1 more; see `findings`")
 
 
 def test_a_straggler_takes_the_wait_from_the_collectives():

@@ -144,6 +144,13 @@ def test_a_full_allocator_of_a_device(allocator, rules):
     assert xf.read(space(threads([full]))).findings()["rule"].to_list() == rules
 
 
+def test_the_advice_on_full_memory_points_to_what_fills_it():
+    full = event("MemoryAllocation", allocator_name="HBM", bytes_allocated=950 * MB, bytes_available=50 * MB)
+    beside_arrays = xf.read(space(threads([full]), programs({1: BASE})))
+    assert "other live arrays" in beside_arrays.findings()["advice"].item()
+    assert "peak_memory(" in on_gpu(program([("mlp", 1, 949)])).findings()["advice"].item()
+
+
 def test_donation_is_no_advice_for_an_empty_device():
     assert on_gpu(program([("mlp", 1, 100)], 40, is_donated=False), 10_000).findings().height == 0
 

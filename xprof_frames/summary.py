@@ -35,7 +35,7 @@ _STEP_SOURCES = {
 }
 _NOTABLE_SHARE, _NOTABLE_SKEW = 0.01, 0.1
 _Figures = dict[str, Any]  # a row of `overview`
-_Lines = Iterator[tuple[str, str]]
+_Lines = Iterator[tuple[str, str]]  # the section and text of each line
 
 
 class Text(str):
@@ -46,13 +46,13 @@ class Text(str):
 
 
 def count_text(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _completeness(trouble: pl.Series, untraced: int) -> str:
     more = f", and {len(trouble) - 1} more" if len(trouble) > 1 else ""
     verdict = f"INCOMPLETE: {trouble[0]}{more}" if len(trouble) else "no data is reported lost"
-    return f"{verdict}; {count_text(untraced, 'device')} not traced" if untraced else verdict
+    return f"{verdict}; {count_text(untraced, 'device')} recorded no ops" if untraced else verdict
 
 
 def _step_lines(run: _Figures) -> Iterator[str]:
@@ -60,7 +60,9 @@ def _step_lines(run: _Figures) -> Iterator[str]:
         yield "none found: no Steps line, no step annotation and no loop of programs"
         return
     counted = f"{run['steady_steps']} steady of {run['steps']}, from {_STEP_SOURCES[run['step_source']]}"
-    notes = [f"device time {time_text(run['device_time_ps'])}"] if run["device_time_ps"] is not None else []
+    notes = []
+    if run["device_time_ps"] is not None:
+        notes.append(f"device time {time_text(run['device_time_ps'])} with its gaps")
     if (median := run["step_time_ps"]) is None:
         yield f"too few for a step time: {counted}"
     else:
@@ -86,17 +88,17 @@ def _time_lines(run: _Figures) -> _Lines:
 def _memory_lines(run: _Figures, programs: pl.DataFrame) -> _Lines:
     if run["peak_bytes"] is None:
         return
-    parts = [f"peak {bytes_text(run['peak_bytes'])}"]
+    peak = bytes_text(run["peak_bytes"])
+    parts = [f"peak {peak}"]
     if run["memory_share"] is not None:
         parts[0] += f", {run['memory_share']:.0%} of the device"
     for program in programs.iter_rows(named=True):
-        size = (
-            ""
-            if program["peak_bytes"] == run["peak_bytes"]
-            else f" needs {bytes_text(program['peak_bytes'])}, and"
-        )
-        name = shorten(program["module"] or "a program", 30)
-        parts.append(f"{name}{size} has {bytes_text(program['argument_bytes'])} of arguments")
+        name = shorten(program["module"] or "unnamed", 30)
+        needed, arguments = bytes_text(program["peak_bytes"]), bytes_text(program["argument_bytes"])
+        if needed == peak:
+            parts.append(f"{name} has {arguments} of arguments")
+        else:
+            parts.append(f"largest program: {name}, {needed} with {arguments} of arguments")
         if program["untraced_bytes"]:
             parts.append(f"{bytes_text(program['untraced_bytes'])} of its temporaries are not counted")
     yield "Memory", "; ".join(parts)
@@ -136,7 +138,7 @@ def _op_lines(parts: pl.DataFrame) -> _Lines:
             if share >= _NOTABLE_SHARE
         )
 
-    yield "Categories", largest("category", 3)
+    yield "Categories", f"{largest('category', 3)} of the op time"
     if (parts["phase"] == "backward").any():
         yield "Phases", largest("phase", 4)
     top = _top_ops(parts)
@@ -152,8 +154,17 @@ def _of_run(found: dict[str, pl.DataFrame]) -> _Lines:
         yield from _memory_lines(run, found["largest_program"])
     else:
         yield from _trace_lines(run, found)
-    worst = found["findings"].filter(pl.col("rule") != "lost_data").head(_MOST_FINDINGS)
-    yield from (("Findings", message) for message in worst["message"])
+    yield from (("Findings", line) for line in _finding_lines(run, found["findings"]))
+
+
+def _finding_lines(run: _Figures, found: pl.DataFrame) -> Iterator[str]:
+    messages = found.filter(pl.col("rule") != "lost_data")["message"]  # The line "Trace" tells of that.
+    yield from messages.head(_MOST_FINDINGS)
+    if len(messages) > _MOST_FINDINGS:
+        yield f"and {len(messages) - _MOST_FINDINGS} more; see `findings`"
+    # Without device time, most rules had nothing to look at.
+    if found.is_empty() and run["total_time_ps"] is not None:
+        yield "none: no rule found anything"
 
 
 def _trace_lines(run: _Figures, found: dict[str, pl.DataFrame]) -> _Lines:
@@ -179,14 +190,14 @@ def _of_runs(table: pl.DataFrame, times: pl.DataFrame) -> _Lines:
     table = table.join(times.select("run", step_time_ps="value"), on="run", how="left", maintain_order="left")
     shown = _listed(table).with_columns(table["step_time_ps"])
     yield from (("Runs", line) for line in text_table(shown.tail(_MOST_RUNS), _WIDTH - 12).splitlines())
-    yield (
-        "Next",
-        f"{count_text(table.height, 'run')}; choose one with --run NAME or filter(run=NAME)",
-    )
+    count = count_text(table.height, "run")
+    if table.height > _MOST_RUNS:
+        count = f"these are the last {_MOST_RUNS} of {count}"
+    yield "Next", f"{count}; choose one with --run NAME or filter(run=NAME)"
 
 
 def unread_of(run: str, unread: pl.DataFrame) -> pl.DataFrame:
-    """A skipped file may have been the only run's."""
+    """Charge all skipped files to a profile's only run, since any of them may have been part of it."""
     return unread.with_columns(run=pl.lit(run))
 
 
@@ -207,36 +218,31 @@ def plan_of_one_run(unread: pl.DataFrame) -> Plan:
 
 
 def plan(hosts: Sequence[Host], unread: pl.DataFrame) -> Plan:
-    """`section` and `text` of each line. Several runs get a line each."""
+    """The lines of the summary, as `section` and `text`. Several runs get one line each."""
     if len(by_run(hosts)) == 1:
         return plan_of_one_run(unread_of(hosts[0].run, unread))
     return Combined(_frame, Combined(_of_runs, runs.ANSWER.plan(), trend.plan("step_time_ps")))
 
 
 def description(hosts: Sequence[Host], unread: pl.DataFrame, of_runs: pl.DataFrame) -> str:
-    """What a Profile shows of itself. It computes no answer."""
+    """The `repr` of a Profile: its runs, what is wrong with their files, and what to try next."""
     table = _listed(of_runs)
     trouble = checks.serious(replace(host, file=None) for host in hosts)
     if unread.height:
         trouble.append(f"{count_text(unread.height, 'file')} could not be read")
-    shown = [
-        f"Profile of {count_text(table.height, 'run')}",
-        text_table(table.head(10), _WIDTH),
-        *["…"] * (table.height > 10),
-    ]
-    shown += [f"Warning: {shorten(printable(text), _WIDTH)}" for text in trouble[:3]] + [
-        f"{len(trouble) - 3} more in .diagnostics"
-    ] * (len(trouble) > 3)
+    lines = [f"Profile of {count_text(table.height, 'run')}", text_table(table.head(10), _WIDTH)]
+    if table.height > 10:
+        lines.append("…")
+    lines += [f"Warning: {shorten(printable(text), _WIDTH)}" for text in trouble[:3]]
+    if len(trouble) > 3:
+        lines.append(f"{len(trouble) - 3} more in .diagnostics")
     first = ".trend()  .filter(run=…)  " if table.height > 1 else ""
-    return "\n".join(
-        [
-            *shown,
-            f"Next: {first}.summary()  .findings()  .op_metrics()  .peek('events')  .sql('select …')",
-        ]
-    )
+    lines.append(f"Next: {first}.summary()  .findings()  .op_metrics()  .peek('events')  .sql('select …')")
+    return "\n".join(lines)
 
 
 def as_text(frame: pl.DataFrame) -> Text:
+    """The lines of `plan` as a screen, with each section's name before its first line."""
     shown = frame.with_columns(
         pl.when(pl.col("section").is_first_distinct()).then("section").otherwise(pl.lit(""))
     )

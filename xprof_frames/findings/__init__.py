@@ -47,21 +47,23 @@ FINDINGS = Table(
     "finding; within a run, most time at stake first",
     "run",
     rule=text("The stable name of its [rule](findings.md#rules)."),
-    subject=text("What it is mostly about: a function, device, op or layer."),
+    subject=text("Its largest part: a function, device, op, family of ops or layer."),
     time_ps=integer("The time at stake on one device, per step; per trace where the run has no step time."),
-    share=real("That as a part of the time, from 0 to 1."),
+    share=real("The time at stake as a part of that step or trace, from 0 to 1."),
     message=text("What was found, in a sentence."),
     advice=text("What to try."),
     query=text("SQL that shows the evidence, over the whole trace."),
     per=text("`step` or `trace`: what `time_ps` counts by."),
     bytes_at_stake=integer("The memory at stake on one device. Such findings have no time, and come last."),
 )
+# The schema of what the rules give.
 _GIVEN = {"rule": pl.String} | {
     name: pl.Float64 if name == "time_ps" else FINDINGS.schema[name] for name in Finding._fields
 }
 
 
 def rule_names(rules: str | Sequence[str] | None) -> list[str]:
+    """The names, checked and each once. None stands for all rules."""
     names = list(RULES) if rules is None else group_names(rules)
     for name in names:
         require("rule", name, RULES)

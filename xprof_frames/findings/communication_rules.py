@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import polars as pl
 
 from xprof_frames.answers.described import shares
-from xprof_frames.findings.evidence import Evidence, Finding, Row, largest, rows_of
+from xprof_frames.findings.evidence import Evidence, Finding, largest, led_by, rows_of
 from xprof_frames.findings.host_rules import late_hosts
 from xprof_frames.units import shorten, time_text
 
 _WAYS = {"to_host": " to the host", "to_device": " from the host", "between_devices": " between devices"}
+_NOTABLE_SHARE = 0.01
 
 
 def _worst_stragglers(found: Evidence) -> pl.DataFrame:
@@ -25,6 +26,7 @@ def straggler(found: Evidence) -> Iterator[Finding]:
     )
     hosts = found.devices.group_by("run").agg(pl.col("total_time_ps").mean(), hosts=pl.col("host").n_unique())
     late = _worst_stragglers(found).join(reasons, on=["run", "host"], how="left").join(hosts, on="run")
+    # What the late host did is named only if it took more than half of the lost time.
     explains = pl.col("subject_ps") > pl.col("lost_share") * pl.col("total_time_ps") / 2
     for row in late.with_columns(pl.when(explains).then("subject")).iter_rows(named=True):
         place = f"{row['host']} {row['device']}" if row["hosts"] > 1 else row["device"]
@@ -47,16 +49,13 @@ def _exposed(found: Evidence, part: str, worst: pl.DataFrame) -> pl.DataFrame:
     return total.join(worst.unique("run", keep="first"), on="run", how="left", maintain_order="left")
 
 
-def _most_in(row: Row, detail: str = "") -> str:
-    return f"; most in {shorten(row['name'], 30)}{detail}" if row["name"] else ""
-
-
 def exposed_collective(found: Evidence) -> Iterator[Finding]:
-    """Collectives run while nothing computes. The wait for a straggler is that rule's."""
+    """Collectives run while nothing computes. The wait for a straggler is left to the rule `straggler`."""
     late = (
         found.stragglers.filter("is_straggler").group_by("run").agg(pl.col("lost_share").max(), late=pl.len())
     )
     counts = found.devices.group_by("run").len("devices")
+    # Every device but the late ones waits.
     waiting = (pl.col("lost_share") * (1 - pl.col("late") / pl.col("devices"))).fill_null(0)
     parts = _exposed(found, "exposed_collective_ps", found.collectives).join(counts, on="run")
     parts = parts.join(late, on="run", how="left").with_columns(share=pl.col("share") - waiting)
@@ -67,7 +66,7 @@ def exposed_collective(found: Evidence) -> Iterator[Finding]:
             row["run"],
             row["name"],
             row["share"],
-            f"Exposed collectives take {row['share']:.0%}{besides}{_most_in(row, kind)}",
+            f"Exposed collectives take {row['share']:.0%} of the time{led_by(row['name'])}{kind}{besides}",
             "Overlap them with compute, send less (16-bit gradients, another sharding), "
             "or give each device more work per collective.",
             rows_of("collectives", row),
@@ -80,13 +79,14 @@ def exposed_copy(found: Evidence) -> Iterator[Finding]:
     on_host = shares(found.idle.filter(cause="transfer"), found.devices).with_columns(is_on_host=True)
     for row in largest(pl.concat([on_device, on_host], how="diagonal")):
         if row["is_on_host"]:
-            message = f"Devices wait for the host's transfers {row['total']:.0%} of the time"
-            query = rows_of("idle_causes", row, "cause = 'transfer'")
+            message = f"Devices wait for the host's transfers {row['share']:.0%} of the time"
+            other, query = "exposed copies", rows_of("idle_causes", row, "cause = 'transfer'")
         else:
-            message = (
-                f"Exposed copies take {row['total']:.0%}{_most_in(row, _WAYS.get(row['direction'], ''))}"
-            )
-            query = rows_of("copies", row)
+            way = _WAYS.get(row["direction"], "")
+            message = f"Exposed copies take {row['share']:.0%} of the time{led_by(row['name'])}{way}"
+            other, query = "the host's transfers", rows_of("copies", row)
+        if (rest := row["total"] - row["share"]) >= _NOTABLE_SHARE:
+            message += f"; {other} take {rest:.0%} more"
         advice = "Keep the data on the device, or start each copy earlier so that compute hides it."
         yield Finding(row["run"], row["name"], row["total"], message, advice, query)
 
@@ -100,7 +100,7 @@ def offload_wait(found: Evidence) -> Iterator[Finding]:
             row["run"],
             row["name"],
             row["share"],
-            f"TensorCores wait for SparseCores {row['share']:.0%} of the time{_most_in(row)}",
+            f"TensorCores wait for SparseCores {row['share']:.0%} of the time{led_by(row['name'])}",
             "Launch the offload earlier, such as for the next step, or balance the SparseCores.",
             rows_of("offloads" if row["name"] else "overlap", row),
         )

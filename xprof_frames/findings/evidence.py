@@ -24,12 +24,15 @@ from xprof_frames.model import devices, losses, ops
 from xprof_frames.model.backend import is_helper
 from xprof_frames.model.module_runs import SPAN
 from xprof_frames.model.shard import Shard
+from xprof_frames.units import shorten
 
 LEAST_SHARE = 0.05  # of the time. Less is not worth a finding.
 Row = dict[str, Any]
 
 
 class Finding(NamedTuple):
+    """A row of the table `findings`, as a rule gives it."""
+
     run: str
     subject: str | None
     share: float | None  # of the time that `overview` describes
@@ -42,8 +45,9 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
-    """Answers over all runs at once. Those with times describe steady steps, where a run has any."""
+    """The answers that the rules read, each over all runs."""
 
+    # These describe the steady steps, where a run has any.
     split: pl.DataFrame  # `overview.time_split`
     devices: pl.DataFrame
     idle: pl.DataFrame
@@ -51,15 +55,15 @@ class Evidence:
     collectives: pl.DataFrame
     copies: pl.DataFrame
     offloads: pl.DataFrame
-    kinds_of_ops: pl.DataFrame
+    kinds_of_ops: pl.DataFrame  # `op_metrics` by family, category, activity, phase, layer and types
     roofline: pl.DataFrame
     # These cover the whole trace.
     hosts: pl.DataFrame
     compilations: pl.DataFrame
-    trouble: pl.DataFrame
+    trouble: pl.DataFrame  # the diagnostics that make a trace incomplete
     memory: pl.DataFrame  # `overview.memory_use`
     largest_program: pl.DataFrame
-    lost: pl.DataFrame
+    lost: pl.DataFrame  # `losses.longest`
 
     def op_shares(self, groups: pl.DataFrame) -> pl.DataFrame:
         """Turn the `self_time_ps` of some groups of ops into their `share` of the run's time.
@@ -83,7 +87,10 @@ def _hosts(shard: Shard) -> pl.DataFrame:
 
 
 def _one_cause_each(idle: pl.DataFrame) -> pl.DataFrame:
-    """A wait leaves no event if the result is ready, so the same code can read as `sync` or as `host`."""
+    """Count the `host` time of a subject as `sync`, if a fifth of its idle time is `sync`.
+
+    A wait leaves no event if the result is ready, so the same code can show under both causes.
+    """
     time, cause = pl.col("time_ps"), pl.col("cause")
     of_sync, of_host = (time.filter(cause == each).sum().over("run", "subject") for each in ("sync", "host"))
     return idle.with_columns(
@@ -133,10 +140,15 @@ def plan(unread: pl.DataFrame | None) -> Plan:
 
 
 def largest(parts: pl.DataFrame, least: float | pl.Expr = LEAST_SHARE) -> Iterator[Row]:
-    """For each run whose parts reach a `share` together, its largest part, with their sum as `total`."""
+    """The largest part of each run whose shares add up to `least` or more, with that sum as `total`."""
     found = parts.with_columns(total=pl.col("share").sum().over("run")).filter(pl.col("total") >= least)
     ordered = found.sort("share", descending=True, maintain_order=True)
     return ordered.unique("run", keep="first", maintain_order=True).iter_rows(named=True)
+
+
+def led_by(name: str | None) -> str:
+    """The end of a message that names the largest part, which may be far less than half."""
+    return f", led by {shorten(name, 40)}" if name else ""
 
 
 def literal(text: str) -> str:
@@ -146,12 +158,11 @@ def literal(text: str) -> str:
 
 def rows_of(table: str, row: Row, condition: str = "", columns: str = "*") -> str:
     """SQL for the run's rows of a table."""
-    return f"select {columns} from {table} where run = {literal(row['run'])}" + (
-        f" and {condition}" if condition else ""
-    )
+    of_run = f"select {columns} from {table} where run = {literal(row['run'])}"
+    return f"{of_run} and {condition}" if condition else of_run
 
 
 def op_times(row: Row, keys: str, condition: str) -> str:
-    """SQL for the time of the run's device ops that pass, by some keys."""
+    """SQL for the self time of the run's device ops that meet the condition, grouped by `keys`."""
     chosen = rows_of("ops", row, f"side = 'device' and {condition}", f"{keys}, sum(self_time_ps) as time_ps")
     return f"{chosen} group by {keys} order by time_ps desc"

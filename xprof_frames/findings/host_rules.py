@@ -6,11 +6,21 @@ from dataclasses import replace
 import polars as pl
 
 from xprof_frames.answers.described import shares
-from xprof_frames.findings.evidence import LEAST_SHARE, Evidence, Finding, Row, largest, literal, rows_of
+from xprof_frames.findings.evidence import (
+    LEAST_SHARE,
+    Evidence,
+    Finding,
+    Row,
+    largest,
+    led_by,
+    literal,
+    rows_of,
+)
 from xprof_frames.units import shorten, time_text
 
 _USUAL_HOST_PS = 10**9  # what the host of a healthy loop may take per step
-_MOST_USUAL_SHARE = 0.45
+_MOST_USUAL_SHARE = 0.45  # the limit on that, as a part of a short step
+_NEARLY_ALL = 0.9
 # A step may hold gaps between its programs, so its device time can be more than it was busy.
 _USUAL_BUSY = pl.min_horizontal("device_time_ps", (1 - pl.col("idle_share")) * pl.col("mean_step_time_ps"))
 _TRACER = (
@@ -19,14 +29,18 @@ _TRACER = (
 
 
 def late_hosts(found: Evidence) -> pl.DataFrame:
-    """The hosts with a straggler, in runs that also have others."""
+    """The hosts with a straggler, in the runs that also have a host without one."""
     late = found.stragglers.filter("is_straggler").select("run", "host").unique()
     others = found.devices.join(late, on=["run", "host"], how="anti")
     return late.join(others, on="run", how="semi")
 
 
 def _idle(found: Evidence, *causes: str) -> Iterator[Row]:
-    """The runs that are idle for these causes, beyond what any loop is. A late host is `straggler`'s."""
+    """A row for each run that is idle for these causes more than a healthy loop is.
+
+    It has the largest `subject`, the `total` share, a `query`, and `where`, which ends the message.
+    Late hosts are left to the rule `straggler`.
+    """
     late = late_hosts(found)
     idle, devices = (each.join(late, on=["run", "host"], how="anti") for each in (found.idle, found.devices))
     parts = shares(idle.filter(pl.col("cause").is_in(causes)), devices, ["subject"])
@@ -39,14 +53,16 @@ def _idle(found: Evidence, *causes: str) -> Iterator[Row]:
     usual = _USUAL_HOST_PS / pl.coalesce("mean_step_time_ps", "total_time_ps")
     for row in largest(parts, LEAST_SHARE + usual.clip(0, _MOST_USUAL_SHARE)):
         row["query"] = rows_of("idle_causes", row, f"cause in ({', '.join(map(literal, causes))})")
-        row["where"] = f", in {shorten(row['subject'], 40)}" if row["subject"] else ""
-        # What the median step has no room for happens in fewer than half of the steps.
-        if (
-            row["usual_wait_ps"] is not None
-            and 2 * row["usual_wait_ps"] < row["total"] * row["mean_step_time_ps"]
-        ):
-            row["where"] += "; only in some steps"
-        yield row
+        yield row | {"where": _where(row)}
+
+
+def _where(row: Row) -> str:
+    is_nearly_all = row["subject"] and row["share"] >= _NEARLY_ALL * row["total"]
+    where = f", in {shorten(row['subject'], 40)}" if is_nearly_all else led_by(row["subject"])
+    # A wait for which the median step has no room happens in fewer than half of the steps.
+    usual_wait = row["usual_wait_ps"]
+    is_rare = usual_wait is not None and 2 * usual_wait < row["total"] * row["mean_step_time_ps"]
+    return f"{where}; only in some steps" if is_rare else where
 
 
 def _finding(row: Row, message: str, advice: str) -> Finding:
@@ -65,18 +81,15 @@ def input_bound(found: Evidence) -> Iterator[Finding]:
 
 
 def _changes(arguments: str | None) -> str:
+    """The end of a message that names the first of the `changed_arguments`."""
     if arguments is None:
         return ""
     first, *others = arguments.split("; ")
     return f"; {shorten(first, 60) or 'no shape changed'}" + (f", and {len(others)} more" if others else "")
 
 
-def recompilation(found: Evidence) -> Iterator[Finding]:
-    """A function is compiled again, or the steady loop keeps compiling."""
-    advice = (
-        "Pad inputs to a few fixed shapes, keep dtypes and static arguments the same, "
-        "and create jitted functions outside the loop."
-    )
+def _recompiled_functions(found: Evidence) -> pl.DataFrame:
+    """The functions that were compiled again on each run's worst host, with their `share` of its time."""
     again = (
         found.compilations.filter("is_recompile")
         .group_by("run", "host", "function", maintain_order=True)
@@ -92,14 +105,22 @@ def recompilation(found: Evidence) -> Iterator[Finding]:
     )
     # The slow first steps of a trace count as warm-up even where they recompile, so all steps share the cost.
     whole = pl.col("end_ps") - pl.min_horizontal("start_ps", pl.col("first_ps").min().over("run"))
-    again = again.with_columns(
+    return again.with_columns(
         share=pl.col("time") / pl.max_horizontal(whole, pl.col("time").sum().over("run")),
         all_time=pl.col("time").sum().over("run"),
         times=pl.col("count").sum().over("run"),
     )
-    named = set()
-    for row in largest(again):
-        named.add(row["run"])
+
+
+def recompilation(found: Evidence) -> Iterator[Finding]:
+    """A function is compiled again, or the steady loop keeps compiling."""
+    advice = (
+        "Pad inputs to a few fixed shapes, keep dtypes and static arguments the same, "
+        "and create jitted functions outside the loop."
+    )
+    reported = set()
+    for row in largest(_recompiled_functions(found)):
+        reported.add(row["run"])
         how_often = "once" if row["count"] == 1 else f"{row['count']} times"
         others = f", and others {row['times'] - row['count']} times" if row["times"] > row["count"] else ""
         yield Finding(
@@ -112,7 +133,7 @@ def recompilation(found: Evidence) -> Iterator[Finding]:
             rows_of("compilations", row),
             row["all_time"] / (row["steps"] if row["mean_step_time_ps"] else 1),
         )
-    looping = set(found.split.filter(pl.col("steady_steps") > 2)["run"]) - named
+    looping = set(found.split.filter(pl.col("steady_steps") > 2)["run"]) - reported
     for row in _idle(found, "compile"):
         if row["run"] in looping:
             yield _finding(row, f"Devices wait for compilations {row['total']:.0%} of the time", advice)

@@ -14,13 +14,16 @@ def memory_pressure(found: Evidence) -> Iterator[Finding]:
     """The memory is nearly full. At stake is what lies above 90% of it."""
     for row in found.memory.filter(pl.col("memory_share") >= _FULL_SHARE).iter_rows(named=True):
         by_program = row["program_peak_bytes"] == row["peak_bytes"]
+        if (row["program_peak_bytes"] or 0) >= row["peak_bytes"] / 2:
+            look = "See what fills it with peak_memory(by='layer')."
+        else:
+            look = "No traced program needs half of that, so look for other live arrays in memory()."
         yield Finding(
             row["run"],
             row["module"] if by_program else row["allocator"],
             None,
             f"Memory peaks at {bytes_text(row['peak_bytes'])}, {row['memory_share']:.0%} of the device",
-            "See what fills it with peak_memory(by='layer'). Shard the state further, donate it, "
-            "recompute more, or use a smaller batch.",
+            f"{look} Shard the state further, donate it, recompute more, or use a smaller batch.",
             rows_of("peak_memory", row) if by_program else rows_of("memory", row, "is_peak"),
             bytes_at_stake=round(row["peak_bytes"] * (1 - _FULL_SHARE / row["memory_share"])),
         )
@@ -32,7 +35,7 @@ def _wasteful(found: Evidence, column: str) -> Iterator[Row]:
     for row in found.largest_program.filter(is_notable).iter_rows(named=True):
         yield row | {
             "program": shorten(row["module"] or "a program", 40),
-            "is_its": f"program_id = {row['program_id']} and memory_space = 0",
+            "in_program": f"program_id = {row['program_id']} and memory_space = 0",
         }
 
 
@@ -47,7 +50,7 @@ def padding(found: Evidence) -> Iterator[Finding]:
             f"at the peak of {row['program']}",
             "Make the last dimension a multiple of 128 and the one before it a multiple of 8, "
             "or put the small dimensions first.",
-            rows_of("buffers", row, f"{row['is_its']} and is_live_at_peak and padding_bytes > 0")
+            rows_of("buffers", row, f"{row['in_program']} and is_live_at_peak and padding_bytes > 0")
             + " order by padding_bytes desc",
             bytes_at_stake=row["padding_bytes"],
         )
@@ -55,7 +58,7 @@ def padding(found: Evidence) -> Iterator[Finding]:
 
 def undonated(found: Evidence) -> Iterator[Finding]:
     """Large arguments have outputs of their shape that do not reuse them."""
-    # Whether the caller still needs them is not in the trace, so it is no advice for a nearly empty device.
+    # The caller may still need the arguments, so a nearly empty device gets no such advice.
     roomy = set(found.memory.filter(pl.col("memory_share") < LEAST_SHARE)["run"])
     for row in _wasteful(found, "donatable_bytes"):
         if row["run"] in roomy:
@@ -67,6 +70,6 @@ def undonated(found: Evidence) -> Iterator[Finding]:
             f"{row['program']} keeps {bytes_text(row['donatable_bytes'])} of arguments beside outputs "
             "of their shape",
             "If the caller is done with them, as with old weights, pass donate_argnums to jit.",
-            rows_of("buffers", row, f"{row['is_its']} and could_donate") + " order by size_bytes desc",
+            rows_of("buffers", row, f"{row['in_program']} and could_donate") + " order by size_bytes desc",
             bytes_at_stake=row["donatable_bytes"],
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from xprof_frames.findings.evidence import Evidence, Finding, largest, literal, op_times, rows_of
+from xprof_frames.findings.evidence import Evidence, Finding, largest, led_by, literal, op_times, rows_of
 from xprof_frames.units import shorten
 
 _LAYOUT_CATEGORIES = ["data formatting", "copy", "transpose", "reshape"]
@@ -17,14 +17,13 @@ CHANGES_LAYOUT = (
 ).fill_null(False)
 _COMPUTES = pl.col("activity") == "compute"
 _LOW_PEAK_SHARE, _GOOD_PEAK_SHARE = 0.3, 0.6
+_PEAKS = {"compute": "peak FLOP/s", "memory": "peak bandwidth"}
 
 
-def _by(found: Evidence, ops: pl.DataFrame, key: str) -> pl.DataFrame:
-    return found.op_shares(ops.group_by("run", key, maintain_order=True).agg(pl.col("self_time_ps").sum()))
-
-
-def _most_in(name: str | None) -> str:
-    return f"; most in {shorten(name, 40)}" if name else ""
+def _by_place(found: Evidence, ops: pl.DataFrame) -> pl.DataFrame:
+    """The `share` of these ops by `place`, which is their layer, or their family if they have none."""
+    places = ops.group_by("run", place=pl.coalesce("layer", "family"), maintain_order=True)
+    return found.op_shares(places.agg(pl.col("self_time_ps").sum()))
 
 
 def recompute(found: Evidence) -> Iterator[Finding]:
@@ -35,14 +34,14 @@ def recompute(found: Evidence) -> Iterator[Finding]:
     )
     repeated = pl.when(again > 0).then((first / again).clip(0, 1)).otherwise(1).over("run")
     ops = found.kinds_of_ops.with_columns(pl.col("self_time_ps") * repeated)
-    for row in largest(_by(found, ops.filter(_COMPUTES, phase="recompute"), "layer")):
+    for row in largest(_by_place(found, ops.filter(_COMPUTES, phase="recompute"))):
         yield Finding(
             row["run"],
-            row["layer"],
+            row["place"],
             row["total"],
-            f"Recomputing takes {row['total']:.0%}{_most_in(row['layer'])}",
+            f"Recomputing takes {row['total']:.0%} of the time{led_by(row['place'])}",
             "If memory allows, checkpoint fewer layers, or use a policy that keeps matrix products.",
-            op_times(row, "layer", "phase = 'recompute'"),
+            op_times(row, "layer, family", "phase = 'recompute'"),
         )
 
 
@@ -51,12 +50,12 @@ def layout_copies(found: Evidence) -> Iterator[Finding]:
     ops = found.kinds_of_ops.filter(_COMPUTES, CHANGES_LAYOUT)
     categories = ", ".join(map(literal, _LAYOUT_CATEGORIES))
     condition = f"activity = 'compute' and (category in ({categories}) or family ~ {literal(_LAYOUT_NAME)})"
-    for row in largest(_by(found, ops, "layer")):
+    for row in largest(_by_place(found, ops)):
         yield Finding(
             row["run"],
-            row["layer"],
+            row["place"],
             row["total"],
-            f"Transposes and changes of layout take {row['total']:.0%}{_most_in(row['layer'])}",
+            f"Transposes and changes of layout take {row['total']:.0%} of the time{led_by(row['place'])}",
             "Order dimensions as the next product or kernel takes them, and avoid reshaping the last two.",
             op_times(row, "layer, family, source_file, source_line", condition),
         )
@@ -72,13 +71,14 @@ def wide_matmul(found: Evidence) -> Iterator[Finding]:
     is_narrow_model = ((narrow >= others / 2) & (narrow >= time.sum() / 10)).over("run")
     # A CPU widens every product by itself.
     ops = found.kinds_of_ops.filter(_COMPUTES, pl.col("core_type") != "CPU").filter(is_narrow_model, is_wide)
-    parts = _by(found, ops, "layer").with_columns(pl.col("share") / 2)
+    parts = _by_place(found, ops).with_columns(pl.col("share") / 2)
     for row in largest(parts):
         yield Finding(
             row["run"],
-            row["layer"],
+            row["place"],
             row["total"],
-            f"32-bit matrix products take {2 * row['total']:.0%} of a 16-bit model{_most_in(row['layer'])}",
+            f"32-bit matrix products take {2 * row['total']:.0%} of a 16-bit model's time"
+            + led_by(row["place"]),
             "Cast both operands to 16 bits, and accumulate in 32 with preferred_element_type.",
             op_times(row, "layer, family, source_file, source_line", "operand_dtype in ('f32', 'tf32')"),
         )
@@ -98,8 +98,8 @@ def low_utilization(found: Evidence) -> Iterator[Finding]:
             row["run"],
             row["family"],
             row["total"],
-            f"{shorten(row['family'] or 'An op', 40)} takes {row['taken']:.0%} and reaches "
-            f"{row['peak_share']:.0%} of the {row['bound']} peak{others}",
+            f"{shorten(row['family'] or 'An op', 40)} takes {row['taken']:.0%} of the time, at "
+            f"{row['peak_share']:.0%} of the {_PEAKS[row['bound']]}{others}",
             "Use larger shapes in multiples of 128, fuse small ops, or try another kernel.",
             rows_of("roofline", row, f"name in ({names})"),
         )

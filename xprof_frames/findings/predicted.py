@@ -1,4 +1,4 @@
-"""Time at stake as `what_if` predicts it, since waiting that is removed may only uncover the next."""
+"""Time at stake as `what_if` predicts it. Removing one wait may gain little, if another lies behind it."""
 
 import polars as pl
 
@@ -12,6 +12,8 @@ _MOST_UNEXPLAINED = 0.1
 
 
 def plan() -> Plan:
+    """What `with_gains` replays: the `edges` of the dependencies, and the `windows` of the steps."""
+
     def of_runs(found: pl.DataFrame) -> Plan:
         alone = frozenset(found.filter(pl.col("hosts").list.len() == 1)["run"])
         return together(
@@ -23,7 +25,7 @@ def plan() -> Plan:
 
 def with_gains(findings: pl.DataFrame, found: Evidence, model: dict[str, pl.DataFrame]) -> pl.DataFrame:
     """Add `gain_ps`, per mean step. It is null where the model does not describe what the finding does."""
-    # The host's transfers have no subject, and are no copies of the model.
+    # A finding on the host's transfers has no subject. The model does not count those as copies.
     modelled = findings.drop_nulls("subject").join(found.hosts.filter("is_filtered"), on="run", how="anti")
     gains = [findings.clear().select("run", "rule", gain_ps=pl.lit(None, pl.Int64))]
     for rule, without in _WITHOUT.items():
