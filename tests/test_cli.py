@@ -54,6 +54,19 @@ def test_ops_prints_a_table_with_units(run, tmp_path):
     )
 
 
+def test_a_table_that_shows_only_the_first_run_names_it(run, tmp_path):
+    for name in ("first", "second"):
+        put(tmp_path / name / "a.xplane.pb", space(tpu(op(name, 0, 1000))))
+    header, row, more = run("idle", tmp_path, "--top", 1)[1].splitlines()
+    assert (header.split()[0], row.split()[0], more[:8]) == ("run", "first", "… 1 more")
+
+
+def test_no_arguments_list_the_commands(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "idle-causes" in capsys.readouterr().err
+
+
 def test_the_top_op_of_a_real_profile(run):
     path = spaces.real("tpu_v6e_torchxla")
     top = max(oracle.op_stats(path).device_op_metrics_db.metrics_db, key=lambda each: each.self_time_ps)

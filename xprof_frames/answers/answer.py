@@ -17,7 +17,7 @@ from xprof_frames.model.shard import Shards
 
 
 class Flag(NamedTuple):
-    """An argument of the answer's method, as an option. `kind` names how `cli.parser` reads it."""
+    """An argument of the answer's method, as an option. `kind` names how `cli.subcommands` reads it."""
 
     help: str
     kind: str | tuple[str, ...] = "text"  # or its choices

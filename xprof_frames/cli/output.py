@@ -86,23 +86,22 @@ def _named_columns(columns: list[str], options: Namespace) -> list[str]:
     return list(dict.fromkeys(full[name] for name in options.columns.split(",")))
 
 
-def _telling_keys(frame: pl.DataFrame) -> list[str]:
-    """The keys that differ between rows. One that never changes would only take room."""
-    candidates = {"run", "host"} if "device" in frame.columns else {"run", "host", "core_type", "module"}
-    keys = [name for name in frame.columns if name in candidates or name.startswith("tag_")]
-    keys = [name for name in keys if frame[name].n_unique() > 1]
-    if {"name", "program_id"} <= set(frame.columns):
-        names = [name for name in ("run", "core_type", "kind", "module", "name") if name in frame.columns]
-        if frame.n_unique(names) < frame.n_unique([*names, "program_id"]):
+def _usual_columns(frame: pl.DataFrame, head: pl.DataFrame, usual: Sequence[str]) -> list[str]:
+    """The keys that tell rows apart, and then the `usual` columns that have a value in the `head`."""
+
+    def is_telling(name: str) -> bool:
+        if name in ("run", "host"):  # The first rows of one host must not pass for those of all.
+            return frame[name].n_unique() > 1
+        is_key = name.startswith("tag_") or (name in ("core_type", "module") and "device" not in head.columns)
+        return is_key and head[name].n_unique() > 1
+
+    keys = list(filter(is_telling, head.columns))
+    if {"name", "program_id"} <= set(head.columns):
+        names = [name for name in ("run", "core_type", "kind", "module", "name") if name in head.columns]
+        if head.n_unique(names) < head.n_unique([*names, "program_id"]):
             keys.append("program_id")
-    return keys
-
-
-def _chosen_columns(frame: pl.DataFrame, options: Namespace, usual: Sequence[str]) -> list[str]:
-    if options.columns or not usual or format_of(options) != "table":
-        return _named_columns(frame.columns, options)
-    filled = [name for name in usual if name in frame.columns and frame[name].count()]
-    return list(dict.fromkeys([*_telling_keys(frame), *filled]))
+    filled = [name for name in usual if name in head.columns and head[name].count()]
+    return list(dict.fromkeys([*keys, *filled]))
 
 
 def _emit_table(head: pl.DataFrame, height: int, path: str | None) -> None:
@@ -131,7 +130,10 @@ def show(
     head = frame
     if most:
         head = frame.filter(pl.int_range(pl.len()).over("run") < most) if per_run else frame.head(most)
-    head = head.select(_chosen_columns(head, options, usual))
+    if kind == "table" and usual and not options.columns:
+        head = head.select(_usual_columns(frame, head, usual))
+    else:
+        head = head.select(_named_columns(head.columns, options))
     if kind == "table":
         _emit_table(head, frame.height, options.output)
     elif kind == "parquet":

@@ -7,12 +7,13 @@ from xprof_frames import __version__
 from xprof_frames.cli import subcommands, values
 from xprof_frames.cli.subcommands import Subcommand
 
+_SOURCE = "SOURCE is a file, run folder, logdir, glob, URL, store or XLA dump."
 _SPELLINGS = {"output": ["-o", "--output"], "neighbours": ["--neighbours", "--neighbors"]}
 
 
 def _input_options(command: argparse.ArgumentParser, *, selects: bool) -> None:
     """With `selects`, also the options that choose among the runs and events of a profile."""
-    group = command.add_argument_group("input")
+    group = command.add_argument_group("input", _SOURCE)
     if selects:
         group.add_argument(
             "--example", action="store_true", help="use a bundled, synthetic TPU profile in place of a path"
@@ -78,8 +79,7 @@ def build(listed: Mapping[str, Subcommand] | None = None) -> argparse.ArgumentPa
     """A parser for these subcommands, by default for all."""
     parser = argparse.ArgumentParser(
         prog="xprof-frames",
-        description="Answers from XLA profiles. SOURCE is a file, run folder, logdir, glob, URL, store "
-        "or XLA dump.",
+        description=f"Answers from XLA profiles. {_SOURCE}",
         epilog="Try: xprof-frames summary --example",
     )
     parser.add_argument("--version", action="version", version=__version__)
@@ -108,6 +108,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser = build({arguments[0]: declared})
     else:
         parser = build(subcommands.for_help())
+    if not arguments:
+        parser.exit(2, parser.format_help())
     options, rest = parser.parse_known_args(arguments)
     # argparse stops taking operands at the first flag.
     if flags := [each for each in rest if each.startswith("-") and each != "-" and " " not in each]:

@@ -167,8 +167,8 @@ _OWN = {
 }
 # How to read each `kind` of an answer's Flag.
 _KINDS: dict[str, _Settings] = {
-    "text": {},
-    "name": {"type": values.name},
+    "text": {"metavar": "TEXT"},
+    "name": {"type": values.name, "metavar": "NAME"},
     "names": {"type": values.names, "metavar": "A,B"},
     "more names": {"type": values.names, "metavar": "A,B", "action": "extend"},
     "count": {"type": values.count, "metavar": "N"},
@@ -212,7 +212,9 @@ def named(command: str) -> Subcommand | None:
 
 
 def _in_order(of_answers: Mapping[str, Subcommand]) -> dict[str, Subcommand]:
-    return {"summary": _OWN["summary"], **of_answers, **_OWN}
+    """All subcommands: those to start with, the other answers by name, and then the rest."""
+    first = {"summary": _OWN["summary"], "findings": of_answers["findings"], "ops": of_answers["ops"]}
+    return first | dict(sorted(of_answers.items())) | _OWN
 
 
 def for_help() -> dict[str, Subcommand]:
@@ -232,4 +234,4 @@ def everything() -> dict[str, Subcommand]:
     """All subcommands, with all their flags."""
     from xprof_frames.catalog import ANSWERS
 
-    return _in_order({each.command: _of_answer(each) for _, each in sorted(ANSWERS.items()) if each.command})
+    return _in_order({each.command: _of_answer(each) for each in ANSWERS.values() if each.command})
