@@ -11,12 +11,12 @@ from xprof_frames.cli import parser
 DOCS = Path(__file__).parent.parent / "docs"
 _NOTICE = "<!-- Generated from the code by `make docs`. -->"
 _TABLES = """Tables are `pl.LazyFrame` properties of a Profile, and answers are methods that give a `pl.DataFrame`.
-Both are tables in SQL, under the same names. `single_calls` is `calls(each=True)`, and `diff` and `conversion`
-come from `xf.diff` and `xf.convert`; these three are not in SQL.
+Both are tables in SQL, under the same names. The last five are not in SQL: `single_calls` is `calls(each=True)`,
+`diff` and `memory_diff` come from `xf.diff`, `conversion` from `xf.convert`, and `store_check` from `xf.check_store`.
 
 Times are picoseconds from the start of the run, and a missing value is null. In a store, each tag of a run is a further
 column, `tag_<name>`. [Definitions](definitions.md) says how the numbers are computed."""
-_COMMANDS = """`SOURCE` is a file, run folder, logdir, glob, URL or store, and there may be several.
+_COMMANDS = """`SOURCE` is a file, run folder, logdir, glob, URL, store or XLA dump. There may be several, unless it is a store.
 
 ```console
 $ xprof-frames summary --example

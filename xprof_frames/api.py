@@ -1,4 +1,4 @@
-"""The ways to get a Profile, and what takes several."""
+"""The package's functions: getting a Profile, comparing and merging several, and keeping a store."""
 
 from __future__ import annotations
 
@@ -89,6 +89,7 @@ def _checked(
     origins: Iterable[str | None] = (),
     lost_runs: pl.DataFrame | None = None,
 ) -> Profile:
+    """A Profile of these hosts, after a warning about skipped files and serious problems."""
     history = History.of(hosts, unread, origins)
     if lost_runs is not None:
         history = replace(history, lost_runs=lost_runs)
@@ -209,8 +210,8 @@ def diff(
     """What changed between two runs, largest regression first. Ops are matched across recompiles.
 
     Args:
-        base: A Profile of one run, or anything that `read` takes.
-        new: The same.
+        base: The run to compare against: a Profile of one run, or anything that `read` takes.
+        new: The run that may have changed, in the same forms.
         by: `"op"`, `"category"`, `"scope"`, `"module"`, `"phase"`, `"layer"`, `"iteration"`, `"dtype"`
             or `"family"`; or `"cause"`, which splits the step time into compute, communication and idle.
         per: `"step"` or `"call"`. By default per step, if both have steady steps.
@@ -268,7 +269,7 @@ def map_profiles(
 
     Args:
         function: Takes a Profile, and returns a frame, or a dict for one row.
-        source: A store, or anything that `read` takes. So are `as_run`, `filesystem` and `limits`.
+        source: A store, or anything that `read` takes. `as_run`, `filesystem` and `limits` are as there.
         executor: Where to run; by default on threads here. For Dask, `client.get_executor(pure=False)`.
         on_error: `"skip"` a bad file, or `"salvage"` what decodes.
 
@@ -305,14 +306,14 @@ def convert(
 ) -> pl.DataFrame:
     """Add profiles to a Parquet store, for `scan`. Unchanged inputs are skipped, changed ones replaced.
 
-    What is missing or damaged of their stored hosts is repaired. A run holds each capture once.
+    An input whose stored files are missing or damaged is converted again. A run holds each capture once.
     Returns a row per input, with its `status`, and the `cause` where it failed.
 
     Args:
-        source: Anything that `read` takes. So are `as_run`, `filesystem` and `limits`.
+        source: Anything that `read` takes. `as_run`, `filesystem` and `limits` are as there.
         store: A new or empty folder, or a store; here or in a bucket.
-        tags: Become the text columns `tag_<name>` of these runs. Among several runs, unchanged ones
-            keep the values that they have.
+        tags: Values for the text columns `tag_<name>` of these runs. If the source has several runs,
+            the unchanged ones keep the values that they have.
         executor: Where to run; by default on threads here. Workers must reach the inputs and the store.
         on_error: `"skip"` a bad file, or `"salvage"` what decodes.
         store_filesystem: A PyArrow or fsspec filesystem on which the store lies.

@@ -1,8 +1,7 @@
-"""The Profile: one line per method, over the layers below."""
+"""The Profile. Its methods are the documented surface, and leave the work to the layers below."""
 
 from __future__ import annotations
 
-import html
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -54,7 +53,7 @@ class Profile:
 
     @property
     def events(self) -> pl.LazyFrame:
-        """Every XEvent, with a column per stat. Its lines overlap, so sum `ops` and not this.
+        """Every XEvent, with a column per stat. Lines overlap in time, so add up `ops` instead.
 
         >>> xf.example().events.filter(line="Steps").select(pl.len()).collect().item()
         32
@@ -328,7 +327,7 @@ class Profile:
         """
         return self._answer("idle_gaps", min_duration_ps)
 
-    def idle_causes(self, by: str | Sequence[str] = ("cause", "subject")) -> pl.DataFrame:
+    def idle_causes(self, by: By = ("cause", "subject")) -> pl.DataFrame:
         """Idle time by `cause`, `subject`, `host`, `device` or `step`, most time first.
 
         >>> xf.example().idle_causes().select("cause", "subject").row(0)
@@ -421,8 +420,8 @@ class Profile:
         """The chain of stretches that sets the time of each step, across devices and hosts.
 
         Args:
-            by: The time on the path of each `"op"`, `"cause"`, `"layer"`, `"host"`, `"device"` or `"step"`,
-                or of other columns that describe an op. That counts steady steps, unless it is by step.
+            by: Sum the path's time by `"op"`, `"cause"`, `"layer"`, `"host"`, `"device"`, `"step"` or other
+                columns that describe an op. Only steady steps count, unless it is by step.
             depth: With `by="scope"` or `"layer"`, how many of its parts to keep.
 
         >>> xf.example().critical_path("cause")["cause"].to_list()[:2]
@@ -440,9 +439,9 @@ class Profile:
         """The step time that each run would have, by a replay of its dependencies.
 
         Args:
-            conditions: The ops that get faster, as for `filter`. So are `constraints`.
-            speedup: By how much: 2 halves their time.
-            without: Any of `"stragglers"`, `"collectives"`, `"copies"` and `"host"`.
+            conditions: The ops that get faster, chosen as in `filter`, together with `constraints`.
+            speedup: How many times faster they get: 2 halves their time.
+            without: The waits to remove: any of `"stragglers"`, `"collectives"`, `"copies"` and `"host"`.
 
         >>> xf.example().what_if(category="convolution fusion", without="stragglers")["speedup"].item() > 1.4
         True
@@ -450,10 +449,9 @@ class Profile:
         from xprof_frames.answers import what_if
 
         what_if.check(speedup, without)
-        is_chosen = conditions or constraints
-        savings = (
-            what_if.savings(self.filter(*conditions, **constraints)._shards, speedup) if is_chosen else None
-        )
+        savings = None
+        if conditions or constraints:
+            savings = what_if.savings(self.filter(*conditions, **constraints)._shards, speedup)
         return self._answer("what_if", savings, without)
 
     def kernels(self) -> pl.DataFrame:
@@ -473,7 +471,14 @@ class Profile:
         peak_bytes_per_s: float | None = None,
         costs: Costs = None,
     ) -> pl.DataFrame:
-        """Intensity, achieved rates, share of peak and bound. Peaks are per device, by default the trace's.
+        """How close ops come to the device's peaks: their intensity, rates, share of peak and bound.
+
+        Args:
+            by: The groups, as in `op_metrics`.
+            depth: With `by="scope"` or `"layer"`, how many of its parts to keep.
+            peak_flops_per_s: The peak of one device, by default from the trace.
+            peak_bytes_per_s: The bandwidth of its main memory, by default from the trace.
+            costs: The FLOPs and bytes of your own kernels; see docs/roofline.md.
 
         >>> xf.example().roofline("category").select("category", "bound").row(0)
         ('convolution fusion', 'compute')
@@ -489,7 +494,7 @@ class Profile:
         peak_flops_per_s: float | None = None,
         peak_bytes_per_s: float | None = None,
     ) -> pl.DataFrame:
-        """MFU and hardware FLOPs utilization over step time. `costs` gives those of your own kernels.
+        """MFU and hardware FLOPs utilization over step time. The arguments are those of `roofline`.
 
         >>> xf.example().utilization().select(pl.col("mfu").is_between(0, 1)).item()
         True
@@ -548,8 +553,9 @@ class Profile:
         Args:
             metric: `"step_time_ps"` (from start to start), `"device_time_ps"`, a number of `op_metrics`,
                 or `"peak_bytes"`, the memory of the largest program.
-            by: As in `op_metrics`, and so is `depth`. By default the whole run.
+            by: The groups, as in `op_metrics`. By default the whole run.
             per: `"step"` or `"run"`. By default per step, if every run has steps.
+            depth: With `by="scope"` or `"layer"`, how many of its parts to keep.
 
         >>> xf.example("synthetic_tpu", "synthetic_tpu_slower").trend()["relative_change"][1] > 0.05
         True
@@ -763,6 +769,8 @@ class Profile:
         return summary.description(self._hosts, self._history.unread, self.runs)
 
     def _repr_html_(self) -> str:
+        import html  # Its table of entities takes a while to load.
+
         return f"<pre>{html.escape(repr(self))}</pre>"
 
     @property
@@ -770,6 +778,7 @@ class Profile:
         return self._shards.hosts
 
     def _singly(self) -> Iterable[Shard]:
+        """Each host as a shard of its own, which is how edits take them."""
         return map(Shard.of, self._hosts)
 
     def _on(self, executor: Executor | None) -> Profile:
@@ -779,6 +788,7 @@ class Profile:
         return Profile(Shards(edited, self._shards.executor), self._history)
 
     def _narrowed(self, hosts: Sequence[Host]) -> Profile:
+        """A Profile of these filtered hosts. It forgets the skipped files of the runs that are gone."""
         gone = list({host.run for host in self._hosts} - {host.run for host in hosts})
         unread = self._history.unread.filter(~pl.col("run").is_in(gone))
         return Profile(self._shards.narrowed(hosts), replace(self._history, unread=unread))
@@ -799,6 +809,7 @@ class Profile:
         return [self._history.unread] if answer_named(name).takes_unread else []
 
     def _one_run(self, what: str) -> str:
+        """The name of the only run. With more or none, the error says that `what` needs one."""
         if len(names := by_run(self._hosts)) != 1:
             raise UsageError(
                 f"{what} needs exactly one run; choose with filter(run=...) or --run. Runs: {listing(names)}"

@@ -23,12 +23,16 @@ def _forks(ordered: Sequence[str]) -> dict[str, list[int]]:
 
 
 def _joined(words: Sequence[str], kept: set[int]) -> str:
+    """The kept words, with an ellipsis in place of each stretch of the others."""
     text = "".join("…" + words[n] if n and n - 1 not in kept else words[n] for n in sorted(kept))
     return text if len(words) - 1 in kept else text + "…"
 
 
 def _label(name: str, forks: Sequence[int], uses: Counter[str], width: int) -> str:
-    """Keep the words at the forks, then grow from them and from the ends while there is room."""
+    """One name in `width` letters. `uses` counts the names that have each word.
+
+    It keeps the words at the forks and at both ends, and then their neighbours while there is room.
+    """
     words = _WORD.findall(name)
     starts, last = [0, *accumulate(map(len, words[:-1]))], len(words) - 1
     arguments = _ARGUMENTS.search(name)
@@ -41,6 +45,7 @@ def _label(name: str, forks: Sequence[int], uses: Counter[str], width: int) -> s
             kept.add(number)
 
     def dullness(number: int) -> tuple[bool, bool, int, int]:
+        """Sorts first the words that are no C++ argument, finish a kept part, are rare, or lie near an end."""
         is_argument = arguments is not None and starts[number] > arguments.start()
         ends_a_part = [not re.search(r"[\w-]$", words[n]) for n in (number - 1, number)]
         goes_on = (number - 1 in kept and not ends_a_part[0]) or (number + 1 in kept and not ends_a_part[1])

@@ -1,5 +1,6 @@
 """Numbers and names as a person reads and types them."""
 
+import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -10,7 +11,7 @@ import polars as pl
 from xprof_frames.errors import UsageError, expect_times
 from xprof_frames.shortening import shorten_apart
 
-Scale = Sequence[tuple[float, str]]
+Scale = Sequence[tuple[float, str]]  # the size and name of each unit, smallest first
 
 TIME: Scale = [(1, "ps"), (1e3, "ns"), (1e6, "µs"), (1e9, "ms"), (1e12, "s")]
 _DIGITS = "[0-9]+(?:_[0-9]+)*"
@@ -18,6 +19,8 @@ NUMBER = rf"(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[+-]?[0-9]{{1,3}})
 TIME_UNIT = "[pnu\u00b5\u03bcm]?s"  # The micro sign and the Greek letter look the same.
 _POWERS_OF_TEN = {"ps": 0, "ns": 3, "us": 6, "\u03bcs": 6, "ms": 9, "s": 12}
 _PREFIXES = ["", "k", "M", "G", "T", "P", "E"]
+_SHARE_SUFFIXES = ("share", "coverage", "mfu", "hfu", "duty_cycle")  # of columns that show in percent
+_NARROWEST = 24  # No text column is shortened below this width.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -26,15 +29,18 @@ def decimal_scale(unit: str) -> Scale:
 
 
 def best_unit(value: float, scale: Scale) -> tuple[float, str]:
+    """The largest unit that is no larger than the value."""
     return next((step for step in reversed(scale) if abs(value) >= step[0]), scale[0])
 
 
 def in_units(value: float, scale: Scale) -> str:
-    size, unit = best_unit(value / 0.9995, scale)  # what would round to 1000 takes the next unit
+    """The value with three digits and its unit, such as `1.25 ms`."""
+    size, unit = best_unit(value / 0.9995, scale)  # What would round to 1000 takes the next unit.
     number = value / size
-    digits = (
-        0 if abs(number) >= 100 or (size == 1 and number == int(number)) else 1 if abs(number) >= 10 else 2
-    )
+    if abs(number) >= 100 or (size == 1 and number == int(number)):
+        digits = 0
+    else:
+        digits = 1 if abs(number) >= 10 else 2
     return f"{number:.{digits}f} {unit}".rstrip()
 
 
@@ -89,16 +95,17 @@ def scale_of(column: str) -> Scale | None:
 
 
 def cell_text(column: str, value: object) -> str:
+    """A value as a table shows it, in the unit that its column's name implies."""
     if value is None:
         return ""
     if isinstance(value, bytes):
         return f"<{len(value):,} bytes>"
     if isinstance(value, int | float) and not isinstance(value, bool):
-        if value != value or abs(value) == float("inf"):
+        if not math.isfinite(value):
             return str(value)
         if scale := scale_of(column):
             return in_units(value, scale)
-        if column.endswith(("share", "coverage", "mfu", "hfu", "duty_cycle")):
+        if column.endswith(_SHARE_SUFFIXES):
             return f"{value:.1%}"
         if column.endswith("relative_change"):
             return f"{value:+.1%}"
@@ -116,10 +123,8 @@ def readable(frame: pl.DataFrame | pl.LazyFrame) -> pl.DataFrame:
     frame, columns = frame.lazy().collect(), []
     for column in frame:
         name = column.name
-        if column.dtype.is_numeric() and (
-            scale_of(name)
-            or name.endswith(("share", "coverage", "mfu", "hfu", "duty_cycle", "relative_change"))
-        ):
+        has_unit = scale_of(name) or name.endswith((*_SHARE_SUFFIXES, "relative_change"))
+        if has_unit and column.dtype.is_numeric():
             short = name.removesuffix("_ps")
             texts = [None if value is None else cell_text(name, value) for value in column]
             column = pl.Series(name if short in frame.columns else short, texts, pl.String)
@@ -133,28 +138,24 @@ def printable(text: str) -> str:
 
 
 def shorten(text: str, width: int) -> str:
-    """Cut the middle, since op names and scopes differ at both ends."""
+    """The text in at most `width` letters. The middle goes, since names and scopes differ at both ends."""
     if len(text) <= width:
         return text
     head = (width - 1) // 2
     return f"{text[:head]}…{text[len(text) - (width - 1 - head) :]}"
 
 
+def _header_and_cells(column: pl.Series) -> list[str]:
+    texts = [column.name.removesuffix("_ps"), *(cell_text(column.name, value) for value in column.to_list())]
+    return list(map(printable, texts))
+
+
 def text_table(frame: pl.DataFrame, width: int = 120) -> str:
     """Aligned columns with units. Text columns are shortened until the table fits `width`."""
-    texts = [
-        [
-            printable(text)
-            for text in [
-                column.name.removesuffix("_ps"),
-                *(cell_text(column.name, v) for v in column.to_list()),
-            ]
-        ]
-        for column in frame
-    ]
+    texts = [_header_and_cells(column) for column in frame]
     numeric = [dtype.is_numeric() for dtype in frame.dtypes]
     widths = [max(map(len, cells)) for cells in texts]
-    for cap in range(min(max(widths, default=0), width), 23, -1):
+    for cap in range(min(max(widths, default=0), width), _NARROWEST - 1, -1):
         widths = [each if number else min(each, cap) for each, number in zip(widths, numeric, strict=True)]
         if sum(widths) + 2 * (len(widths) - 1) <= width:
             break

@@ -1,4 +1,7 @@
-"""The bar charts of the report. Each is None where there is nothing to show."""
+"""The bar charts of the report. Each is None where there is nothing to show.
+
+`span` is what a title calls the time that is shown: the steady steps, or the whole trace.
+"""
 
 import polars as pl
 
@@ -16,6 +19,11 @@ _DEVICE_PARTS = {
     "exposed copy": GREEN,
     "idle": GREY,
 }
+
+
+def _top_of(count: int) -> str:
+    """The end of a title that says how many bars are left out, if any are."""
+    return f" (top {MOST_BARS} of {count:,})" if count > MOST_BARS else ""
 
 
 def bars(
@@ -39,8 +47,7 @@ def bars(
         return None
     totals = sums.group_by("name", maintain_order=True).agg(amount.sum())
     if not keeps_order:
-        if totals.height > MOST_BARS:
-            title += f" (top {MOST_BARS} of {totals.height:,})"
+        title += _top_of(totals.height)
         totals = totals.sort(-amount, "name").head(MOST_BARS)
     labels = totals.select("name", label=base.labels(totals["name"].to_list()))
     sums = labels.join(sums, on="name", maintain_order="left_right")
@@ -83,28 +90,27 @@ def idle_causes(idle: pl.DataFrame, devices: pl.DataFrame, span: str) -> Chart |
 
 
 def transfers(found: pl.DataFrame, what: str, kind: str, span: str) -> Chart | None:
-    """From `collectives` or `copies`, most exposed time first."""
+    """The exposed and hidden time of each op of `collectives` or `copies`, most exposed time first."""
     exposed = pl.col("exposed_time_ps")
     times = (
         found.group_by(name=pl.coalesce(pl.format("{} ({})", "name", kind), "name"))
         .agg(exposed=exposed.sum(), hidden=(pl.col("time_ps") - exposed).sum())
         .sort(-pl.col("exposed"), -pl.col("hidden"), "name")
     )
-    top = f" (top {MOST_BARS} of {times.height:,})" if times.height > MOST_BARS else ""
     parts = pl.concat(
         times.head(MOST_BARS).select(
             pl.int_range(pl.len()).alias("rank"), "name", part=pl.lit(part), time_ps=part
         )
         for part in ("exposed", "hidden")
     ).sort("rank")
-    title = f"{what} in the {span}, summed over devices{top}"
+    title = f"{what} in the {span}, summed over devices{_top_of(times.height)}"
     return bars(
         parts, title, "name", "time_ps", "part", {"exposed": ORANGE, "hidden": GREY}, keeps_order=True
     )
 
 
 def layers(ops: pl.DataFrame, span: str) -> Chart | None:
-    """Categories stand in where no op has a layer."""
+    """Op time by layer and phase. Categories stand in where no op has a layer."""
     if not ops["layer"].count() and not (ops["phase"] != "other").any():
         return None
     by = "layer" if ops["layer"].count() else "category"
@@ -125,15 +131,12 @@ def allocators(peaks: pl.DataFrame) -> Chart | None:
         fullest.select(name=name, part=pl.lit(part), size_bytes=size)
         for part, size in {"in use": used, "free": pl.col("capacity_bytes") - used}.items()
     )
-    top = f" (top {MOST_BARS} of {peaks.height:,})" if peaks.height > MOST_BARS else ""
-    palette = {"in use": BLUE, "free": GREY}
-    return bars(
-        parts, f"Allocators at their peak{top}", "name", "size_bytes", "part", palette, keeps_order=True
-    )
+    title, palette = f"Allocators at their peak{_top_of(peaks.height)}", {"in use": BLUE, "free": GREY}
+    return bars(parts, title, "name", "size_bytes", "part", palette, keeps_order=True)
 
 
 def telling_devices(devices: pl.DataFrame, stragglers: pl.DataFrame) -> pl.DataFrame:
-    """A few devices in full; of many, the stragglers, the extremes and the median. `role` says which."""
+    """The devices to show: all of a few, or else the stragglers, extremes and median, with their `role`."""
     late = stragglers.filter("is_straggler").select("host", "device", role=pl.lit("straggler"))
     devices = devices.with_columns(name=base.device_label(devices))
     if devices.height <= MOST_BARS:
@@ -155,7 +158,7 @@ def telling_devices(devices: pl.DataFrame, stragglers: pl.DataFrame) -> pl.DataF
 
 
 def device_times(chosen: pl.DataFrame, count: int, span: str) -> Chart | None:
-    """From `telling_devices`, which chose among `count`."""
+    """How the time splits on the devices that `telling_devices` chose out of `count`."""
     named = chosen.with_row_index().with_columns(
         name=pl.coalesce(pl.format("{} ({})", "name", "role"), "name"),
         compute_ps=pl.col("compute_ps") - pl.col("offload_wait_ps").fill_null(0),

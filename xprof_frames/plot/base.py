@@ -28,6 +28,7 @@ def altair() -> Any:
 
 
 def need(frame: pl.DataFrame, answer: str, *columns: str, one_run: bool = True) -> None:
+    """Raise unless Altair is installed and the frame looks like the result of `answer`."""
     altair()
     if not isinstance(frame, pl.DataFrame) or not set(columns) <= set(frame.columns):
         raise UsageError(f"this chart takes the result of {answer}, with the columns {listing(columns)}")
@@ -43,15 +44,15 @@ def inert(text: str) -> str:
 
 
 def chart(frame: pl.DataFrame, title: str | None = None, **properties: Any) -> Any:
-    """Names from a profile only ever stand in the data, never in a field name or an expression."""
+    """A chart of these rows. Keep names from a profile in the rows, and out of fields and expressions."""
     alt = altair()
     rows = [
         {name: inert(value) if isinstance(value, str) else value for name, value in row.items()}
         for row in frame.to_dicts()
     ]
-    return alt.Chart({"values": rows}).properties(
-        **{"width": WIDTH, **properties}, **({"title": title} if title else {})
-    )
+    if title:
+        properties["title"] = title
+    return alt.Chart({"values": rows}).properties(**{"width": WIDTH} | properties)
 
 
 def empty(title: str, why: str) -> Chart:
@@ -69,7 +70,7 @@ def scaled(values: pl.Series, scale: units.Scale = units.TIME) -> tuple[float, s
 
 
 def labels(names: Sequence[object], width: int = 44) -> pl.Series:
-    """Short, and still distinct: two ops with one label would share a bar."""
+    """A short label for each name. They are distinct, since two ops with one label would share a bar."""
     whole = [units.printable("(none)" if name is None else str(name)) for name in names]
     return pl.Series(distinct_names(shorten_apart(whole, width)), dtype=pl.String)
 
@@ -82,6 +83,7 @@ def colours(field: str, palette: dict[str, str]) -> object:
 
 
 def rows() -> object:
+    """The axis of a bar chart that has a row for each `label`, in the order of the data."""
     alt = altair()
     return alt.Y("label:N", sort=None, title=None, axis=alt.Axis(labelLimit=0))
 
@@ -93,6 +95,7 @@ def legend_labels(names: pl.Series) -> pl.Series:
 
 
 def texts(frame: pl.DataFrame, column: str) -> pl.Series:
+    """A column as text with its unit, for tooltips."""
     return pl.Series([units.cell_text(column, value) for value in frame[column]], dtype=pl.String)
 
 

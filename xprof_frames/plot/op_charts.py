@@ -60,20 +60,9 @@ def _levels(leaves: pl.DataFrame) -> list[str]:
     return telling or given[:1]
 
 
-def icicle(metrics: pl.DataFrame, depth: int = 6) -> Chart:
-    """Nested self time, from `op_metrics` by `scope`, or by any of `phase`, `layer`, `category` and `family`.
-
-    Given all four, categories show only where no op has a layer. SparseCores are left out.
-
-    >>> chart = xf.plot.icicle(xf.example().op_metrics(by=["phase", "layer", "category", "family"]))
-    """
-    levels = _levels(metrics) or ["scope"]
-    base.need(metrics, 'op_metrics(by="scope")', "core_type", *levels, "self_time_ps")
-    leaves = metrics.filter(pl.col("core_type") != "SPARSE_CORE", pl.col("self_time_ps") > 0)
-    if not leaves.height:
-        return base.empty("Time by scope", "No ops")
-    alt, time = base.altair(), pl.col("self_time_ps").cast(pl.Float64)
-    size, unit = base.scaled(leaves.select(time.sum()).to_series())
+def _boxes(leaves: pl.DataFrame, levels: list[str], depth: int, size: float) -> pl.DataFrame:
+    """The visible boxes of an icicle, each with its `level`, and its edges `x` and `x2` in units of `size`."""
+    time = pl.col("self_time_ps").cast(pl.Float64)
     labels = {name: pl.col(name).fill_null(f"(no {name})") for name in levels}
     parts = (label.str.split("/") if name in ("scope", "layer") else label for name, label in labels.items())
     leaves = leaves.select(time, parts=pl.concat_list(parts))
@@ -98,7 +87,24 @@ def icicle(metrics: pl.DataFrame, depth: int = 6) -> Chart:
         .with_columns(level=level)
         for level, prefix in enumerate(prefixes)
     ).with_columns(pixels=(pl.col("x2") - pl.col("x")) / pl.col("x2").max() * WIDTH)
-    boxes = boxes.filter(pl.col("pixels") > 0.5)
+    return boxes.filter(pl.col("pixels") > 0.5)
+
+
+def icicle(metrics: pl.DataFrame, depth: int = 6) -> Chart:
+    """Nested self time, from `op_metrics` by `scope`, or by any of `phase`, `layer`, `category` and `family`.
+
+    Given all four, categories show only where no op has a layer. SparseCores are left out.
+
+    >>> chart = xf.plot.icicle(xf.example().op_metrics(by=["phase", "layer", "category", "family"]))
+    """
+    levels = _levels(metrics) or ["scope"]
+    base.need(metrics, 'op_metrics(by="scope")', "core_type", *levels, "self_time_ps")
+    leaves = metrics.filter(pl.col("core_type") != "SPARSE_CORE", pl.col("self_time_ps") > 0)
+    if not leaves.height:
+        return base.empty("Time by scope", "No ops")
+    alt = base.altair()
+    size, unit = base.scaled(leaves.select(pl.col("self_time_ps").cast(pl.Float64).sum()).to_series())
+    boxes = _boxes(leaves, levels, depth, size)
     room = (boxes["pixels"] / base.PIXELS_PER_LETTER).cast(pl.Int64) - 1
     captioned = boxes.filter(room >= 8)["part"].unique().to_list()
     captions = [
@@ -116,10 +122,22 @@ def icicle(metrics: pl.DataFrame, depth: int = 6) -> Chart:
         tooltip=["scope:N", "time:N"],
     )
     colour = alt.Color("part:N", legend=None, scale=alt.Scale(scheme="pastel1"))
-    layered: Chart = shared.mark_rect(stroke="white").encode(x2="x2:Q", color=colour) + shared.mark_text(
-        align="left", aria=False, dx=3, fontSize=11
-    ).encode(text="caption:N")
+    rectangles = shared.mark_rect(stroke="white").encode(x2="x2:Q", color=colour)
+    words = shared.mark_text(align="left", aria=False, dx=3, fontSize=11).encode(text="caption:N")
+    layered: Chart = rectangles + words
     return layered
+
+
+def _log_axis(values: list[float], title: str) -> dict[str, object]:
+    """The settings of an axis that spans the values in whole powers of ten."""
+    alt = base.altair()
+    low, high = int(np.floor(np.log10(min(values) / 1.2))), int(np.ceil(np.log10(max(values) * 1.2)))
+    ticks = [10.0**power for power in range(low, high + 1)]
+    return {
+        "scale": alt.Scale(type="log", domain=[ticks[0], ticks[-1]]),
+        "axis": alt.Axis(values=ticks, format="~g" if low > -4 and high < 5 else "~e"),
+        "title": title,
+    }
 
 
 def roofline(points: pl.DataFrame, count: int = 200) -> Chart:
@@ -158,20 +176,13 @@ def roofline(points: pl.DataFrame, count: int = 200) -> Chart:
         rate=base.texts(rows, "flops_per_s"),
     )
 
-    def axis(values: list[float], title: str) -> dict[str, object]:
-        low, high = int(np.floor(np.log10(min(values) / 1.2))), int(np.ceil(np.log10(max(values) * 1.2)))
-        ticks = [10.0**power for power in range(low, high + 1)]
-        return {
-            "scale": alt.Scale(type="log", domain=[ticks[0], ticks[-1]]),
-            "axis": alt.Axis(values=ticks, format="~g" if low > -4 and high < 5 else "~e"),
-            "title": title,
-        }
-
     has_roof = bool(peak and bandwidth)
-    x = alt.X("x:Q", **axis([*data["x"], *([peak / bandwidth] if has_roof else [])], "intensity (FLOP/byte)"))
-    y = alt.Y("y:Q", **axis([*data["y"], *([peak / size] if has_roof else [])], unit))
+    x = alt.X(
+        "x:Q", **_log_axis([*data["x"], *([peak / bandwidth] if has_roof else [])], "intensity (FLOP/byte)")
+    )
+    y = alt.Y("y:Q", **_log_axis([*data["y"], *([peak / size] if has_roof else [])], unit))
     shown = np.divide(*(each["self_time_ps"].to_numpy().sum(dtype=float) for each in (rows, points)))
-    title = f"Roofline of {shown:.0%} of the time" + " (peaks unknown)" * (not has_roof)
+    title = f"Roofline of {shown:.0%} of the time" + ("" if has_roof else " (peaks unknown)")
     drawn = (
         base.chart(data, title, height=320)
         .mark_circle(opacity=0.7)

@@ -85,13 +85,17 @@ def _column(values: pl.Series) -> list[str]:
 
 
 def _with_tooltip(mark: re.Match[str]) -> str:
-    """A title is the tooltip that works without a script. The marks are most of a page's size."""
+    """An SVG mark with its label as a title, which shows on hover without a script.
+
+    Marks are most of a page's size, so it also loses its roles and spare digits.
+    """
     tooltip = units.shorten(html.unescape(mark[2]), _LONGEST_TOOLTIP)
     attributes = _SPARE_DIGITS.sub("", _ROLES.sub("", mark[3]))
     return f"<{mark[1]}{attributes}><title>{text(tooltip)}</title></{mark[1]}>"
 
 
 def picture(chart: Chart | None) -> str:
+    """The chart as inline SVG."""
     if chart is None:
         return ""
     drawing = chart.to_dict(validate=False) | _LAYOUT | {"config": {"font": _FONT}}
@@ -113,6 +117,6 @@ def finding(row: Mapping[str, Any], plot: str, heading: str) -> str:
 
 
 def page(title: str, sections: Mapping[str, Sequence[str]]) -> str:
-    """Sections with nothing in them are left out."""
+    """The whole page, without the sections that have nothing in them."""
     body = (f"<h2>{text(name)}</h2>\n" + "\n".join(parts) for name, parts in sections.items() if any(parts))
     return _PAGE.format(title=text(title), body="\n".join(body))

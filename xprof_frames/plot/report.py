@@ -6,6 +6,7 @@ from xprof_frames.profile import Profile
 
 
 def report(profile: Profile, baseline: Profile | None = None) -> str:
+    """The page on one run, with its diff against a baseline if one is given, or else the page on several."""
     if baseline or len(by_run(profile._hosts)) == 1:
         return report_of_run.report(profile, baseline)
     return report_of_runs.report(profile)

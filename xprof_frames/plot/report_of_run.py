@@ -59,12 +59,13 @@ def _plans(profile: Profile, unread: pl.DataFrame) -> dict[str, Plan]:
 
 
 def _timeline(spans: pl.DataFrame, chosen: pl.DataFrame) -> Chart | None:
+    """The timeline of all cores if they are few, or else of the chosen devices."""
     device = ["host", "device"]
     if not spans.height:
         return None
     if (count := spans.n_unique(device)) <= _MOST_TIMELINE_ROWS:
         return time_charts.timeline(spans)
-    # Devices outside the loop of steps are never chosen, so some stand in where none is.
+    # Only devices that take part in the steps are chosen. If none does, the first ones stand in.
     shown = chosen if chosen.height else spans.unique(device, maintain_order=True).head(_MOST_TIMELINE_ROWS)
     spans = spans.join(shown, on=device, how="semi", nulls_equal=True, maintain_order="left")
     chart: Any = time_charts.timeline(spans)

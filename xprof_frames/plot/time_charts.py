@@ -1,5 +1,7 @@
 """Charts along a run: its steps, its timeline, and memory over a schedule."""
 
+import math
+
 import numpy as np
 import polars as pl
 
@@ -41,7 +43,7 @@ def steps(found: pl.DataFrame) -> Chart:
     )
     title = "Steps, mean over devices"
     if means.height > _MOST_STEPS:  # A mean over neighbours would hide a stall.
-        stretch = -(-means.height // _MOST_STEPS)
+        stretch = math.ceil(means.height / _MOST_STEPS)
         is_longest = pl.int_range(pl.len()) == pl.sum_horizontal(list(columns)).arg_max()
         means = means.with_columns(stretch=pl.int_range(pl.len()) // stretch)
         means = means.filter(is_longest.over("stretch")).drop("stretch")
@@ -62,7 +64,7 @@ def steps(found: pl.DataFrame) -> Chart:
             x=alt.X(
                 "step:O",
                 axis=alt.Axis(labelAngle=0, values=ticks),
-                scale=alt.Scale(paddingInner=0.1 * (means.height < 60)),
+                scale=alt.Scale(paddingInner=0.1 if means.height < 60 else 0),
             ),
             y=alt.Y("value:Q", title=f"time ({unit})"),
             color=base.colours("part", _STEP_PARTS),
@@ -102,9 +104,8 @@ def timeline(spans: pl.DataFrame, path: pl.DataFrame | None = None) -> Chart:
     first, last = spans.select(pl.col("start_ps").min(), pl.col("end_ps").max()).row(0)
     size, unit = base.scaled(pl.Series([last - first]))
     spans = spans.with_columns(row=base.device_label(spans), length_ps=pl.col("end_ps") - pl.col("start_ps"))
-    rows = spans.sort("host", pl.col("device").str.extract(r":(\d{1,9})").cast(pl.Int64), "device")[
-        "row"
-    ].unique(maintain_order=True)
+    number = pl.col("device").str.extract(r":(\d{1,9})").cast(pl.Int64)
+    rows = spans.sort("host", number, "device")["row"].unique(maintain_order=True)
     bottom = pl.col("row").replace_strict(rows, range(1, len(rows) + 1), return_dtype=pl.Float64) - 0.1
     filled = pl.col("share") if is_exact else pl.col("share").cum_sum().over("row", "start_ps")
     data = spans.select(
