@@ -61,6 +61,11 @@ def test_a_table_that_shows_only_the_first_run_names_it(run, tmp_path):
     assert (header.split()[0], row.split()[0], more[:8]) == ("run", "first", "… 1 more")
 
 
+def test_a_suffix_that_names_no_format_gives_a_warning(run, tmp_path):
+    assert "gets a table as text" in run("idle", "--example", "-o", tmp_path / "idle.xlsx")[2]
+    assert run("idle", "--example", "-o", tmp_path / "idle.txt") == (0, "", "")
+
+
 def test_no_arguments_list_the_commands(capsys):
     with pytest.raises(SystemExit, match="2"):
         main([])

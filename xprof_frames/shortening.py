@@ -45,7 +45,7 @@ def _label(name: str, forks: Sequence[int], uses: Counter[str], width: int) -> s
             kept.add(number)
 
     def dullness(number: int) -> tuple[bool, bool, int, int]:
-        """Sorts first the words that are no C++ argument, finish a kept part, are rare, or lie near an end."""
+        """Lowest for a word that is no C++ argument, continues a kept part, is rare and is near an end."""
         is_argument = arguments is not None and starts[number] > arguments.start()
         ends_a_part = [not re.search(r"[\w-]$", words[n]) for n in (number - 1, number)]
         goes_on = (number - 1 in kept and not ends_a_part[0]) or (number + 1 in kept and not ends_a_part[1])

@@ -37,10 +37,9 @@ def in_units(value: float, scale: Scale) -> str:
     """The value with three digits and its unit, such as `1.25 ms`."""
     size, unit = best_unit(value / 0.9995, scale)  # What would round to 1000 takes the next unit.
     number = value / size
+    digits = 1 if abs(number) >= 10 else 2
     if abs(number) >= 100 or (size == 1 and number == int(number)):
         digits = 0
-    else:
-        digits = 1 if abs(number) >= 10 else 2
     return f"{number:.{digits}f} {unit}".rstrip()
 
 

@@ -104,7 +104,10 @@ def _usual_columns(frame: pl.DataFrame, head: pl.DataFrame, usual: Sequence[str]
     return list(dict.fromkeys([*keys, *filled]))
 
 
-def _emit_table(head: pl.DataFrame, height: int, path: str | None) -> None:
+def _emit_table(head: pl.DataFrame, height: int, options: Namespace) -> None:
+    path = options.output
+    if not options.format and os.path.splitext(path or "")[1].lower() not in ("", ".txt"):
+        note(f"warning: {path} gets a table as text; the other formats end in {', '.join(_SUFFIXES)}")
     if head.height:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() and not path else 200
         more = f"\n… {height - head.height:,} more rows; --top 0 shows all" if head.height < height else ""
@@ -135,7 +138,7 @@ def show(
     else:
         head = head.select(_named_columns(head.columns, options))
     if kind == "table":
-        _emit_table(head, frame.height, options.output)
+        _emit_table(head, frame.height, options)
     elif kind == "parquet":
         _emit_parquet(head.lazy(), options.output)
     else:
@@ -163,7 +166,7 @@ def stream(query: pl.LazyFrame, options: Namespace, *, rows: int) -> bool:
     if kind == "table":
         most = rows if options.top is None else options.top
         first = [batch for batch in batches() if not most or height - batch.height < most]
-        _emit_table(pl.concat(first).head(most or height), height, options.output)
+        _emit_table(pl.concat(first).head(most or height), height, options)
     elif kind == "parquet":
         _emit_parquet(query.map_batches(counted, streamable=True), options.output)
     else:

@@ -61,7 +61,7 @@ def _levels(leaves: pl.DataFrame) -> list[str]:
 
 
 def _boxes(leaves: pl.DataFrame, levels: list[str], depth: int, size: float) -> pl.DataFrame:
-    """The visible boxes of an icicle, each with its `level`, and its edges `x` and `x2` in units of `size`."""
+    """The visible boxes of an icicle, with their `level` and edges `x` and `x2` in units of `size`."""
     time = pl.col("self_time_ps").cast(pl.Float64)
     labels = {name: pl.col(name).fill_null(f"(no {name})") for name in levels}
     parts = (label.str.split("/") if name in ("scope", "layer") else label for name, label in labels.items())
@@ -177,10 +177,11 @@ def roofline(points: pl.DataFrame, count: int = 200) -> Chart:
     )
 
     has_roof = bool(peak and bandwidth)
-    x = alt.X(
-        "x:Q", **_log_axis([*data["x"], *([peak / bandwidth] if has_roof else [])], "intensity (FLOP/byte)")
-    )
-    y = alt.Y("y:Q", **_log_axis([*data["y"], *([peak / size] if has_roof else [])], unit))
+    xs, ys = data["x"].to_list(), data["y"].to_list()
+    if has_roof:  # The axes must reach its corner.
+        xs.append(peak / bandwidth)
+        ys.append(peak / size)
+    x, y = alt.X("x:Q", **_log_axis(xs, "intensity (FLOP/byte)")), alt.Y("y:Q", **_log_axis(ys, unit))
     shown = np.divide(*(each["self_time_ps"].to_numpy().sum(dtype=float) for each in (rows, points)))
     title = f"Roofline of {shown:.0%} of the time" + ("" if has_roof else " (peaks unknown)")
     drawn = (
