@@ -59,22 +59,24 @@ def _emit_texts(texts: Iterable[str], path: str | None) -> None:
             sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def emit(data: bytes, path: str | None, *, is_binary: bool = False) -> None:
-    if is_binary:
-        with _binary_file(path) as file:
-            file.write(data)
-    else:
-        _emit_texts([data.decode()], path)
+def emit_text(text: str, path: str | None) -> None:
+    _emit_texts([text], path)
+
+
+def emit_bytes(data: bytes, path: str | None) -> None:
+    with _binary_file(path) as file:
+        file.write(data)
 
 
 def format_of(options: Namespace) -> str:
-    by_suffix = (
-        name for suffix, name in _SUFFIXES.items() if (options.output or "").lower().endswith(suffix)
-    )
+    """The format that --format names, or else the suffix of --output."""
+    path = (options.output or "").lower()
+    by_suffix = (name for suffix, name in _SUFFIXES.items() if path.endswith(suffix))
     return str(options.format or next(by_suffix, "table"))
 
 
 def _named_columns(columns: list[str], options: Namespace) -> list[str]:
+    """The columns that --columns names, or else all."""
     if options.columns in (None, "all"):
         return columns
     # A table's header leaves the unit out, so a name may too.
@@ -84,31 +86,28 @@ def _named_columns(columns: list[str], options: Namespace) -> list[str]:
     return list(dict.fromkeys(full[name] for name in options.columns.split(",")))
 
 
-def _chosen_columns(frame: pl.DataFrame, options: Namespace, usual: Sequence[str]) -> list[str]:
-    if options.columns or not usual or format_of(options) != "table":
-        return _named_columns(frame.columns, options)
-    # Keys that never change, and columns with nothing in them, only take room.
-    keys = [
-        name
-        for name in frame.columns
-        if (
-            name in ("run", "host")
-            or (name in ("core_type", "module") and "device" not in frame.columns)
-            or name.startswith("tag_")
-        )
-        and frame[name].n_unique() > 1
-    ]
-    named = [name for name in ("run", "core_type", "kind", "module", "name") if name in frame.columns]
-    if {"name", "program_id"} <= set(frame.columns) and frame.n_unique(named) < frame.n_unique(
-        [*named, "program_id"]
-    ):
-        keys.append("program_id")  # all that tells some rows apart
-    return list(
-        dict.fromkeys([*keys, *(name for name in usual if name in frame.columns and frame[name].count())])
-    )
+def _usual_columns(frame: pl.DataFrame, head: pl.DataFrame, usual: Sequence[str]) -> list[str]:
+    """The keys that tell rows apart, and then the `usual` columns that have a value in the `head`."""
+
+    def is_telling(name: str) -> bool:
+        if name in ("run", "host"):  # The first rows of one host must not pass for those of all.
+            return frame[name].n_unique() > 1
+        is_key = name.startswith("tag_") or (name in ("core_type", "module") and "device" not in head.columns)
+        return is_key and head[name].n_unique() > 1
+
+    keys = list(filter(is_telling, head.columns))
+    if {"name", "program_id"} <= set(head.columns):
+        names = [name for name in ("run", "core_type", "kind", "module", "name") if name in head.columns]
+        if head.n_unique(names) < head.n_unique([*names, "program_id"]):
+            keys.append("program_id")
+    filled = [name for name in usual if name in head.columns and head[name].count()]
+    return list(dict.fromkeys([*keys, *filled]))
 
 
-def _emit_table(head: pl.DataFrame, height: int, path: str | None) -> None:
+def _emit_table(head: pl.DataFrame, height: int, options: Namespace) -> None:
+    path = options.output
+    if not options.format and os.path.splitext(path or "")[1].lower() not in ("", ".txt"):
+        note(f"warning: {path} gets a table as text; the other formats end in {', '.join(_SUFFIXES)}")
     if head.height:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() and not path else 200
         more = f"\n… {height - head.height:,} more rows; --top 0 shows all" if head.height < height else ""
@@ -126,22 +125,20 @@ def show(
     usual: Sequence[str] = (),
     *,
     rows: int | None = _TABLE_ROWS,
-    each: Sequence[str] = (),
+    per_run: bool = False,
 ) -> None:
-    """A table has the `usual` columns, and the first `rows` of `each` group. Files get everything."""
+    """A table has the `usual` columns, and the first `rows`, in all or `per_run`. Files get everything."""
     kind = format_of(options)
-    most = options.top if options.top is not None else rows if kind == "table" else None
-    groups = [name for name in each if name in frame.columns]
-    head = (
-        frame
-        if not most
-        else frame.filter(pl.int_range(pl.len()).over(groups) < most)
-        if groups
-        else frame.head(most)
-    )
-    head = head.select(_chosen_columns(head, options, usual))
+    most = rows if options.top is None and kind == "table" else options.top
+    head = frame
+    if most:
+        head = frame.filter(pl.int_range(pl.len()).over("run") < most) if per_run else frame.head(most)
+    if kind == "table" and usual and not options.columns:
+        head = head.select(_usual_columns(frame, head, usual))
+    else:
+        head = head.select(_named_columns(head.columns, options))
     if kind == "table":
-        _emit_table(head, frame.height, options.output)
+        _emit_table(head, frame.height, options)
     elif kind == "parquet":
         _emit_parquet(head.lazy(), options.output)
     else:
@@ -169,7 +166,7 @@ def stream(query: pl.LazyFrame, options: Namespace, *, rows: int) -> bool:
     if kind == "table":
         most = rows if options.top is None else options.top
         first = [batch for batch in batches() if not most or height - batch.height < most]
-        _emit_table(pl.concat(first).head(most or height), height, options.output)
+        _emit_table(pl.concat(first).head(most or height), height, options)
     elif kind == "parquet":
         _emit_parquet(query.map_batches(counted, streamable=True), options.output)
     else:
