@@ -127,7 +127,7 @@ assert p.op_counts().select("device", "ops").rows() == [("TPU:0", 2), ("TPU:1", 
 assert p.sql("select sum(ops) from op_counts").item() == 3
 assert "| `ops` | Int64 | How many ops it ran. |" in generate_docs.tables_page()
 assert "ops per device" in generate_docs.command_line_page()
-assert "ops per device" in cli.parser.build(with_flags=False).format_help()
+assert "ops per device" in cli.parser.build().format_help()
 assert cli.main(["counts", "h.xplane.pb", "--format", "csv", "--columns", "device,ops"]) == 0
 """
 

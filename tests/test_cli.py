@@ -54,6 +54,11 @@ def test_ops_prints_a_table_with_units(run, tmp_path):
     )
 
 
+@pytest.mark.parametrize("command", ["ops", "copies", "critical-path"])
+def test_a_table_shows_the_column_that_it_is_grouped_by(run, command):
+    assert run(command, GPU, "--by", "device")[1].split()[0] == "device"
+
+
 def test_a_table_that_shows_only_the_first_run_names_it(run, tmp_path):
     for name in ("first", "second"):
         put(tmp_path / name / "a.xplane.pb", space(tpu(op(name, 0, 1000))))

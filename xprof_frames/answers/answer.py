@@ -1,7 +1,7 @@
 """The declaration of an answer, which gives it its SQL table, its subcommand and its docs."""
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,6 +48,7 @@ class Answer:
     purpose: str = ""
     flags: Mapping[str, Flag] = field(default_factory=dict)
     shown: str = ""  # the columns of the command's table
+    shown_for_by: Callable[[Sequence[str]], Sequence[str]] | None = None  # those that --by puts before them
     shown_rows: int | None = 20  # None shows all
     shows_each_run: bool = False  # whether those rows count per run
     why_empty: str = ""  # what the command says when there are no rows

@@ -117,6 +117,7 @@ ANSWER = Answer(
             "op (default), kind, group_shape, mesh_axis, group, module, host, device or step", "names", "op"
         )
     },
+    shown_for_by=lambda by: [name for name in by if name != "op"],
     shown="name kind payload_bytes group_shape occurrences mean_time_ps exposed_time_ps wait_ps "
     "bus_bytes_per_s bus_without_wait_bytes_per_s",
     why_empty="no collective ran on a device",

@@ -86,6 +86,7 @@ ANSWER = Answer(
     command="copies",
     purpose="direction, size, exposed time and rate of each copy",
     flags={"by": Flag("op (default), direction, module, host, device or step", "names", "op")},
+    shown_for_by=lambda by: [name for name in by if name != "op"],
     shown="name direction payload_bytes occurrences time_ps exposed_time_ps total_bytes bytes_per_s",
     why_empty="no copy ran on a device",
 )

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import polars as pl
 
 from xprof_frames import intervals, names
-from xprof_frames.answers import dependencies, op_metrics, steps
+from xprof_frames.answers import dependencies, steps
 from xprof_frames.answers.answer import DEPTH, Answer, Flag
 from xprof_frames.answers.dependencies import DEVICE
+from xprof_frames.answers.group_by import PATHS, check_depth, key_columns
 from xprof_frames.answers.runner import After, Combined, PerShard, Plan, through
 from xprof_frames.arrays import exact_sum
-from xprof_frames.errors import require
 from xprof_frames.model import devices, module_runs, ops
 from xprof_frames.model.executions import DEFINITIONS
 from xprof_frames.model.schema import Table, conform, flag, integer, shared, text
@@ -170,9 +170,7 @@ def _shared_out(shard: Shard, path: _Path, of_ops: tuple[str, ...]) -> pl.DataFr
 
 def _grouped(times: pl.DataFrame, keys: tuple[str, ...], depth: int | None) -> pl.DataFrame:
     if depth is not None:
-        times = times.with_columns(
-            names.scope_to_depth(pl.col(key), depth) for key in keys if key in ("scope", "layer")
-        )
+        times = times.with_columns(names.scope_to_depth(pl.col(key), depth) for key in keys if key in PATHS)
     time = pl.col("time_ps")
     found = times.filter(time > 0).group_by("run", *keys).agg(exact_sum("time_ps"))
     whole = ["run", "step"] if "step" in keys else ["run"]
@@ -184,17 +182,13 @@ def _grouped(times: pl.DataFrame, keys: tuple[str, ...], depth: int | None) -> p
 
 def group_keys(by: str | Sequence[str]) -> tuple[str, ...]:
     """The columns that `by` stands for. An unknown name is refused."""
-    for name in op_metrics.group_names(by):
-        require("column", name, ["op", *_OF_PATH, *_OF_OPS])
-    aliases = {"op": ["name", "program_id"], "source_line": ["source_file", "source_line"]}
-    return tuple(
-        dict.fromkeys(key for name in op_metrics.group_names(by) for key in aliases.get(name, [name]))
-    )
+    keys = key_columns(by, ["op", *_OF_PATH, *_OF_OPS])
+    return tuple(sorted(keys, key=lambda key: key == "program_id"))  # People look for the name first.
 
 
 def plan(by: str | Sequence[str] | None = None, depth: int | None = None) -> Plan:
     keys = group_keys(by or [])
-    op_metrics.check_depth(keys, depth)
+    check_depth(keys, depth)
     if not keys:
         return _stretches()
 
@@ -218,6 +212,7 @@ ANSWER = Answer(
         "by": Flag("op, cause, layer, family, host, device or step (default: the stretches)", "names"),
         "depth": DEPTH,
     },
+    shown_for_by=group_keys,
     shown="step device cause name start_ps duration_ps time_ps share",
     why_empty="the profile has no device ops",
 )

@@ -1,13 +1,14 @@
 """`op_metrics`: where the time goes, by op or by any columns of `ops`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import polars as pl
 
 from xprof_frames import names
 from xprof_frames.answers.answer import BY, DEPTH, Answer, Flag
+from xprof_frames.answers.group_by import PATHS, check_depth, key_columns
 from xprof_frames.answers.runner import Combined, PerShard, Plan, stacked, summed
-from xprof_frames.errors import UsageError, expect, require
+from xprof_frames.errors import require
 from xprof_frames.model import ops, rates, terms, totals
 from xprof_frames.model.backend import is_helper
 from xprof_frames.model.costs import COSTS
@@ -56,28 +57,15 @@ OP_METRICS = Table(
     **shared("scope"),
     **{name: OPS.columns[name] for name in _DETAILS},
 ).and_more("With `by`, its columns take the place of those that describe one op.")
-_PATHS = ("scope", "layer")
-_ALIASES = {
-    "op": ["program_id", "name"],
-    "source": ["source_file", "source_line"],
-    "source_line": ["source_file", "source_line"],
-}
-
-
-def group_names(by: str | Sequence[str]) -> list[str]:
-    expect("by", by, Iterable, "the name of a column, or a list of them")
-    listed = [by] if isinstance(by, str) else list(by)
-    for name in listed:
-        expect("each of by", name, str, "the name of a column")
-    return listed
 
 
 def group_keys(by: str | Sequence[str], tags: Sequence[str] = ()) -> list[str]:
-    keys = []
-    for name in group_names(by):
-        require("column", name, dict.fromkeys([*_ALIASES, *OPS.columns, *tags]))
-        keys += _ALIASES.get(name, [f"by_{name}" if name in _NUMBERS else name])  # apart from its own sum
-    return list(dict.fromkeys(keys))
+    return key_columns(by, ["op", "source", *OPS.columns, *tags], _NUMBERS)
+
+
+def shown_keys(by: Sequence[str]) -> list[str]:
+    """The columns that name a group in the command's table. `by` may name tags."""
+    return ["name", "category"] if by == ["op"] else group_keys(by, tags=by)
 
 
 def _details(keys: Sequence[str]) -> list[str]:
@@ -91,11 +79,6 @@ def checked_keys(by: str | Sequence[str], depth: int | None, tags: Sequence[str]
     keys = tuple(key for key in group_keys(by, tags) if key not in ("run", "core_type", *tags))
     check_depth(keys, depth)
     return keys
-
-
-def check_depth(keys: Sequence[str], depth: int | None) -> None:
-    if depth is not None and (set(_PATHS).isdisjoint(keys) or depth < 1):
-        raise UsageError("depth must be 1 or more, and goes with by='scope' or by='layer'")
 
 
 def key_schema(keys: Sequence[str]) -> dict[str, DType]:
@@ -127,7 +110,7 @@ def keyed_totals(
     kept = [key for key in inputs if key in terms.DERIVED]
     inputs |= {key: pl.col(key) for key in kept}
     if depth is not None:
-        inputs |= {key: names.scope_to_depth(inputs[key], depth) for key in _PATHS if key in keys}
+        inputs |= {key: names.scope_to_depth(inputs[key], depth) for key in PATHS if key in keys}
     costs = [totals.total_cost(name) for name in COSTS]
     needed = {name for expression in (*inputs.values(), *costs) for name in expression.meta.root_names()}
     columns = [name for name in totals.TOTALS if name in {*needed, *totals.SUMS, "device", *further}]
@@ -208,6 +191,7 @@ ANSWER = Answer(
         "side": Flag("default: device ops, or host ops where there are none", SIDES),
         "depth": DEPTH,
     },
+    shown_for_by=shown_keys,
     shown="occurrences self_time_ps share mean_time_ps flops_per_s bytes_per_s",
     shows_each_run=True,
     why_empty="the profile has no ops on this side; `sql` shows its events",

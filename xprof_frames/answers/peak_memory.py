@@ -91,6 +91,7 @@ ANSWER = Answer(
         "by": Flag("kind, layer, phase, source_line, argument, or any columns of buffers", "names"),
         "depth": DEPTH,
     },
+    shown_for_by=group_keys,
     shown="module program_id memory_space peak_bytes share total_bytes argument_bytes output_bytes "
     "temporary_bytes padding_bytes",
     shows_each_run=True,

@@ -181,6 +181,7 @@ ANSWER = Answer(
         "peak_bytes_per_s": PEAK,
         "costs": given_costs.COSTS,
     },
+    shown_for_by=op_metrics.shown_keys,
     shown="self_time_ps intensity flops_per_s bytes_per_s bound_by peak_share cost_coverage",
     why_empty="no device op has FLOPs or bytes, recorded or from HLO",
 )

@@ -229,6 +229,10 @@ def _finished(
     return conform(found, pl.Schema({**of_keys, **UTILIZATION.schema}))
 
 
+def _shown_keys(by: Sequence[str]) -> list[str]:
+    return [key for key in op_metrics.group_keys(by, tags=by) if key not in ("run", "core_type")]
+
+
 def plan(
     by: str | Sequence[str] = "run",
     depth: int | None = None,
@@ -257,5 +261,6 @@ ANSWER = Answer(
         "peak_flops_per_s": PEAK,
         "peak_bytes_per_s": PEAK,
     },
+    shown_for_by=_shown_keys,
     shown="mfu hfu coverage model_flops time_ps steps devices peak_flops_per_s note",
 )

@@ -6,15 +6,15 @@ from numbers import Real
 
 import polars as pl
 
-from xprof_frames.answers import dependencies, steps
+from xprof_frames.answers import dependencies, runs, steps
 from xprof_frames.answers.answer import Answer, Flag
 from xprof_frames.answers.dependencies import DEVICE
-from xprof_frames.answers.op_metrics import group_names
+from xprof_frames.answers.group_by import group_names
 from xprof_frames.answers.runner import Combined, PerShard, Plan, run, together
 from xprof_frames.errors import UsageError, expect, require
 from xprof_frames.model import losses, step_windows
 from xprof_frames.model.schema import Table, integer, real, text
-from xprof_frames.model.shard import Shard, Shards
+from xprof_frames.model.shard import Shards
 from xprof_frames.replay import savings as saving
 from xprof_frames.replay.graph import Kind, is_kind
 
@@ -169,10 +169,6 @@ def predictions(edges: pl.DataFrame, windows: pl.DataFrame, without: Sequence[st
     )
 
 
-def _runs(shard: Shard) -> pl.DataFrame:
-    return shard.names.select("run").unique(maintain_order=True)
-
-
 def _what_if(found: dict[str, pl.DataFrame], without: Sequence[str]) -> pl.DataFrame:
     def among(frame: pl.DataFrame) -> pl.Expr:
         return pl.col("run").is_in(frame["run"].implode())
@@ -180,7 +176,6 @@ def _what_if(found: dict[str, pl.DataFrame], without: Sequence[str]) -> pl.DataF
     notes = (pl.when(name).then(pl.lit(note)) for name, note in _NOTES.items())
     return WHAT_IF.conform(
         found["runs"]
-        .unique(maintain_order=True)
         .join(
             predictions(found["edges"], found["windows"], without),
             on="run",
@@ -198,7 +193,7 @@ def _what_if(found: dict[str, pl.DataFrame], without: Sequence[str]) -> pl.DataF
 
 def plan(saved: pl.DataFrame | None = None, without: str | Sequence[str] | None = None) -> Plan:
     found = together(
-        runs=PerShard(_runs),
+        runs=runs.names(),
         edges=dependencies.plan(saved),
         windows=steps.of_main_cores(step_windows.in_brief),
         met=dependencies.all_meetings(),

@@ -4,31 +4,11 @@ from argparse import Namespace
 
 import polars as pl
 
-from xprof_frames.answers.answer import BY, Answer
-from xprof_frames.answers.op_metrics import group_keys
+from xprof_frames.answers.answer import Answer
 from xprof_frames.answers.runner import run
 from xprof_frames.cli import output
 from xprof_frames.errors import listing
 from xprof_frames.profile import Profile
-
-
-def _keys(answer: Answer, options: Namespace) -> list[str]:
-    """The columns that --by adds to a table."""
-    if answer.table.name == "collectives":
-        return [name for name in options.by if name != "op"]
-    if answer.table.name == "peak_memory":
-        from xprof_frames.answers import peak_memory
-
-        return list(peak_memory.group_keys(options.by or []))
-    if answer.table.name == "critical_path":
-        from xprof_frames.answers import critical_path
-
-        return list(critical_path.group_keys(options.by or []))
-    if answer.table.name == "utilization":
-        return [name for name in group_keys(options.by, options.by) if name not in ("run", "core_type")]
-    if answer.flags.get("by") is not BY:
-        return []
-    return ["name", "category"] if options.by == ["op"] else group_keys(options.by, options.by)
 
 
 def _gated_rules(names: list[str] | None) -> list[str]:
@@ -42,7 +22,9 @@ def _gated_rules(names: list[str] | None) -> list[str]:
 
 def show(answer: Answer, profile: Profile, options: Namespace) -> bool:
     """Print the answer. Gives False if it has a finding of a rule that --fail-on names."""
-    name, columns = answer.table.name, [*_keys(answer, options), *answer.shown.split()]
+    name, columns = answer.table.name, answer.shown.split()
+    if answer.shown_for_by and options.by:
+        columns = [*answer.shown_for_by(options.by), *columns]
     arguments = {flag: getattr(options, flag) for flag in answer.flags}
     if name == "calls":
         arguments["pattern"] = options.pattern

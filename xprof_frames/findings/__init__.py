@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import polars as pl
 
 from xprof_frames.answers.answer import Answer, Flag
-from xprof_frames.answers.op_metrics import group_names
+from xprof_frames.answers.group_by import group_names
 from xprof_frames.answers.runner import Combined, Plan
 from xprof_frames.errors import require
 from xprof_frames.findings import (

@@ -158,9 +158,8 @@ class Events:
     @classmethod
     def allocate(cls, count: int) -> "Events":
         # Zeros take no memory until they are written, and few events are aggregated.
-        return cls(
-            *(np.empty(count, dtype) for dtype in (np.uint32, np.int64, np.int64)), np.zeros(count, bool)
-        )
+        offsets, durations = np.empty(count, np.int64), np.empty(count, np.int64)
+        return cls(np.empty(count, np.uint32), offsets, durations, np.zeros(count, bool))
 
     @property
     def arrays(self) -> tuple[Array, Array, Array, Array]:

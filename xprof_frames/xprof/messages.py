@@ -183,9 +183,9 @@ def _fields(present: set[str]) -> dict[str, pl.Expr]:
         fields[f"{name}_v2"] = pl.col(f"{name}_v2" if f"{name}_v2" in present else name).cast(pl.Float64)
     if "core_type" in present:
         fields["core_type"] = pl.when(pl.col("core_type").is_in(list(_CORE_TYPES.values()))).then("core_type")
-    if source := {field: name for name, field in _SOURCE.items() if name in present}:
-        has_source = pl.any_horizontal(pl.col(source.values()).is_not_null())
-        fields["source_info"] = pl.when(has_source).then(pl.struct(**source))
+    if source := [pl.col(name).alias(field) for name, field in _SOURCE.items() if name in present]:
+        has_source = pl.any_horizontal(each.is_not_null() for each in source)
+        fields["source_info"] = pl.when(has_source).then(pl.struct(source))
     return fields
 
 
