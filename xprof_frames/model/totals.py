@@ -111,6 +111,8 @@ def computed(shard: Shard, side: str, columns: Sequence[str] = (), by: Sequence[
         sums = _summed(found.executions.with_columns(**split, op=twins), ["op", *split])
     else:
         sums = _per_definition(shard, side)
+        if sums.height == definitions.height:  # All ran, so they line up without a copy.
+            return definitions.hstack(sums)
     return definitions[sums["op"]].hstack(sums)
 
 
