@@ -67,3 +67,24 @@ def test_a_loop_that_runs_ahead_has_all_its_steps(tmp_path):
             x.block_until_ready()
         assert found.steps()["step"].to_list() == list(range(6))
     assert xf.read(tmp_path).runs.height == 2
+
+
+def test_a_step_of_several_calls_that_runs_ahead_stays_one_step(tmp_path):
+    @jax.jit
+    def gradient(weights):
+        return jax.numpy.tanh(weights @ weights)
+
+    @jax.jit
+    def update(weights, change):
+        return weights - 1e-3 * change
+
+    weights = jax.numpy.eye(600)
+    update(weights, gradient(weights)).block_until_ready()
+    with xf.capture(tmp_path) as found:
+        for step in range(5):
+            with jax.profiler.StepTraceAnnotation("train", step_num=100 + step):
+                weights = update(weights, gradient(gradient(gradient(weights))))
+        weights.block_until_ready()
+    runs = found.module_runs.collect()
+    assert runs["step"].sort().to_list() == [100 + step for step in range(5) for _ in range(4)]
+    assert found.steps()["step"].to_list() == list(range(100, 105))

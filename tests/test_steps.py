@@ -155,6 +155,36 @@ def test_ops_follow_their_run_id_where_jax_runs_ahead():
     assert rows(found.events.filter(name="Thunks"), "step") == [(70,), (71,), (72,)]
 
 
+def accumulating(queued=0, recorded=9, first_is_inline=False):
+    """Three steps of two `grad` and one `apply`, all called at once, behind `queued` earlier runs.
+
+    All runs are linked to the first call, as with a JAX whose launches have no run id.
+    """
+    functions = ["grad", "grad", "apply"] * 3
+    python = [event("train", 30 * n + 20, 30, step_num=70 + n) for n in range(3)]
+    python += [event(f"PjitFunction({name})", 10 * n + 21, 5) for n, name in enumerate(functions)]
+    python += [event("Execute", 22, 2, _p=1, _pt=1, **({"run_id": queued} if first_is_inline else {}))]
+    begin = 0 if queued else 30
+    pool = [event("task", begin, 2000, _c=1, _ct=1)]
+    for n, name in enumerate(["grad"] * queued + functions[:recorded]):
+        pool.append(event(name, begin + 100 * n + 1, 90, hlo_op=name, hlo_module=f"jit_{name}", run_id=n))
+    return profile(threads(python, pool))
+
+
+@pytest.mark.parametrize("shape", [{}, {"first_is_inline": True}, {"queued": 2}], ids=str)
+def test_ops_follow_the_order_of_calls_where_jax_runs_ahead(shape):
+    found = accumulating(**shape)
+    assert rows(found.steps(), "step", "source", "ops") == [(70 + n, "annotation", 3) for n in range(3)]
+    steps = found.ops.sort("start_ps").collect()["step"].to_list()
+    assert steps == [None] * shape.get("queued", 0) + [70] * 3 + [71] * 3 + [72] * 3
+
+
+@pytest.mark.parametrize("first_is_inline", [False, True])
+def test_calls_whose_runs_were_not_recorded_pair_with_none(first_is_inline):
+    steps = accumulating(recorded=8, first_is_inline=first_is_inline).steps()
+    assert set(steps["source"]) == {"module"}
+
+
 def test_a_device_that_missed_a_step_counts_like_the_others():
     found = profile(chip(loop(UNEVEN)), chip(loop(UNEVEN[1:]), number=1, start=UNEVEN[0]))
     assert found.steps().filter(device="TPU:1")["step"].to_list() == list(range(1, 8))

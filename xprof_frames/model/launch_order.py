@@ -54,6 +54,12 @@ def _outermost(events: pl.DataFrame, by: str) -> pl.DataFrame:
     return intervals.nest(events, by).filter(depth=0).select(events.columns)
 
 
+def outermost_calls(shard: Shard) -> pl.DataFrame:
+    """The calls of jitted functions that lie in no other, each with its `line` and `function`."""
+    calls = _outermost(_matching(shard, _CALL), "line")
+    return calls.with_columns(functions(shard, calls))
+
+
 def _launches(shard: Shard) -> pl.DataFrame:
     """The runtime's Execute events, each with the call that made it. A host with none has only its calls."""
     calls, executes = _matching(shard, _CALL), _outermost(_matching(shard, _EXECUTE), "host_key")

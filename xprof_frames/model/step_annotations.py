@@ -5,12 +5,11 @@ import polars as pl
 
 from xprof_frames import intervals
 from xprof_frames.arrays import Array, nullable
-from xprof_frames.model import event_data, links
+from xprof_frames.model import call_order, event_data, links
 from xprof_frames.model.layout import BACKENDS
 from xprof_frames.model.shard import Shard, remembered
 
 NO_STEP = -(2**63)
-_NO_RUN_ID = 2**64 - 1  # what TensorFlow gives every run on a CPU
 # The stats that make a host event a step marker, best first. `_r` marks the root of some work.
 _MARKER_STATS = ("step_num", "step_name", "_r")
 
@@ -101,30 +100,50 @@ def _chained_hosts(markers: pl.DataFrame, ops: pl.DataFrame) -> pl.Series:
     return joined.filter(overrun)["host_key"]
 
 
-def _hosts_running_ahead(shard: Shard, ops: pl.DataFrame) -> pl.Series:
+def _hosts_running_ahead(ops: pl.DataFrame) -> pl.Series:
     """The hosts with no links, as in a JSON trace, on which a program's run outlasts its annotation."""
-    runs = ops.with_columns(event_data.stat(shard, "run_id", ops["event_id"].to_numpy()))
-    runs = runs.filter(~pl.col("is_linked").any().over("host_key"), pl.col("run_id") != _NO_RUN_ID)
+    runs = ops.filter(~pl.col("is_linked").any().over("host_key"), pl.col("run_id").is_not_null())
     steps = runs.group_by("host_key", "run_id").agg(steps=pl.col("step").n_unique())
     return steps.filter(pl.col("steps") > 1)["host_key"]
 
 
-def _mark_host_ops(shard: Shard, steps: Array, markers: pl.DataFrame, launched: pl.DataFrame) -> None:
-    """Give ops on the host's own clock the step of their time, if they have no link.
+def _mark_by_calls(shard: Shard, steps: Array, markers: pl.DataFrame, ops: pl.DataFrame) -> pl.Series:
+    """Give ops the step of the call that launched them, and return their ids.
 
-    Where a host runs ahead, neither time nor links tell the truth, and only ops with a run id keep a step.
+    A call on a thread with no annotations, such as a loader's, tells nothing.
     """
-    rows = np.concatenate([each.host_events(shard) for each in BACKENDS.values()])
-    has_run_ids = np.isin(shard.host_of(rows), launched["host_key"].unique())
-    rows = rows[~has_run_ids | (steps[rows] == NO_STEP)]
-    rows = np.setdiff1d(rows, launched["event_id"], assume_unique=True)
+    pairs = call_order.calls_of(shard, ops)
+    pairs = pairs.filter(pl.col("call_line").is_in(markers["line"].implode()).fill_null(True))
+    calls = pairs["call_event_id"].cast(pl.Int64).fill_null(-1).to_numpy()
+    steps[pairs["event_id"].to_numpy()] = np.where(calls < 0, NO_STEP, steps[calls])
+    return pairs["event_id"]
+
+
+def _mark_host_ops(shard: Shard, steps: Array, markers: pl.DataFrame, launched: pl.DataFrame) -> None:
+    """Give a step to the ops on the host's own clock whose launch has no run id.
+
+    It is that of their call, else of their link, else of their time. Where a host runs ahead, neither links
+    nor time tell the truth, so there all have that of their call, or none has any.
+    """
+    all_ops = rows = np.concatenate([each.host_events(shard) for each in BACKENDS.values()])
+    if np.isin(rows, launched["event_id"]).all():
+        return
+    of_runs = call_order.with_run_ids(shard, rows)
+    called = _mark_by_calls(shard, steps, markers, of_runs)
+    # An op with no run id of its own can still be linked to a launch that has one.
+    follows_launch = np.isin(shard.host_of(rows), launched["host_key"].unique()) & (steps[rows] != NO_STEP)
+    rows = rows[~follows_launch | np.isin(rows, of_runs["event_id"])]
+    rows = rows[~np.isin(rows, launched["event_id"]) & ~np.isin(rows, called)]
     if not len(rows):
         return
     ops = event_data.spans(shard, rows).with_columns(is_linked=steps[rows] != NO_STEP)
     ops = ops.with_columns(step=as_step_column(steps[rows]).fill_null(steps_at(ops, markers, "host_key")))
-    ahead = _hosts_running_ahead(shard, ops.join(launched, on="host_key", how="anti"))
-    is_trusted = ~pl.col("host_key").is_in(pl.concat([_chained_hosts(markers, ops), ahead]).implode())
-    steps[rows] = ops.select(pl.when(is_trusted).then("step").fill_null(NO_STEP)).to_series()
+    with_ids = ops.join(of_runs.select("event_id", "run_id"), on="event_id", how="left")
+    ahead = _hosts_running_ahead(with_ids.join(launched, on="host_key", how="anti"))
+    steps[rows] = ops["step"].fill_null(NO_STEP)
+    # The few ops whose step is known on such a host must not pass for whole steps.
+    untrusted = pl.concat([_chained_hosts(markers, ops), ahead])
+    steps[all_ops[np.isin(shard.host_of(all_ops), untrusted)]] = NO_STEP
 
 
 def annotated_steps(shard: Shard) -> Array:
