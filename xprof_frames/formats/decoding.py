@@ -1,5 +1,6 @@
 """What the two readers share: turning stored bytes and ids into text and names."""
 
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +14,7 @@ from xprof_frames.limits import Limits, check_unpacked, exceeded
 
 Buffer = bytes | bytearray | memoryview
 GZIP_MAGIC = b"\x1f\x8b"
+_ZEROS = re.compile(rb"\0+")
 _PIECE_BYTES = 1 << 16  # This much gzip unpacks to 64 MiB at most.
 
 
@@ -43,6 +45,8 @@ def gunzip(packed: Buffer, limits: Limits, already_unpacked: int = 0) -> bytearr
                 raise CutGzipError(f"the gzip stream is corrupt after byte {position:,}", result) from None
             position += len(piece) - len(member.unused_data)
             check_unpacked(already_unpacked + len(result), position, limits)
+        if padding := _ZEROS.match(view, position):  # gzip allows it between members
+            position = padding.end()
     return result
 
 
