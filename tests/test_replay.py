@@ -168,6 +168,23 @@ def test_a_host_that_waits_adds_its_time_and_one_that_runs_ahead_sets_the_pace()
     ]
 
 
+def test_a_speedup_with_no_condition_holds_for_all_ops():
+    found = host_loop(80, waits=True)
+    assert [predicted(found), predicted(found, speedup=2), predicted(found, speedup=5)] == [130, 105, 90]
+
+
+def test_a_gain_in_some_steps_only_is_noted():
+    starts = [1 + 51 * step + 300 * (step // 4) for step in range(10)]
+    main = [call(start - 1, start) for start in starts]
+    main += [at(FETCH, start, start + 50) for start in starts]
+    main += [at("save", starts[step] + 50, starts[step + 1] - 1) for step in (3, 7)]
+    device = [ran(start, start + 50, number + 1) for number, start in enumerate(starts)]
+    stalling = profile(threads(main, device)).what_if(without="host")
+    assert stalling["speedup"].item() < 1.1
+    assert "only some steps gain" in stalling["note"].item()
+    assert host_loop(80, waits=True).what_if(without="host")["note"].item() is None
+
+
 def test_a_host_with_no_events_sets_the_pace_if_it_launches_evenly():
     times = [50, 40, 56, 44, 53, 47, 50, 41]
     main = [call(80 * step, 80 * step + 1) for step in range(len(times))]

@@ -432,7 +432,7 @@ class Profile:
     def what_if(
         self,
         *conditions: pl.Expr | str | bool,
-        speedup: float = 2,
+        speedup: float | None = None,
         without: By | None = None,
         **constraints: object,
     ) -> pl.DataFrame:
@@ -440,7 +440,7 @@ class Profile:
 
         Args:
             conditions: The ops that get faster, chosen as in `filter`, together with `constraints`.
-            speedup: How many times faster they get: 2 halves their time.
+            speedup: How many times faster they get, by default 2. With no condition, it holds for all ops.
             without: The waits to remove: any of `"stragglers"`, `"collectives"`, `"copies"` and `"host"`.
 
         >>> xf.example().what_if(category="convolution fusion", without="stragglers")["speedup"].item() > 1.4
@@ -451,7 +451,9 @@ class Profile:
         what_if.check(speedup, without)
         savings = None
         if conditions or constraints:
-            savings = what_if.savings(self.filter(*conditions, **constraints)._shards, speedup)
+            savings = what_if.savings(self.filter(*conditions, **constraints)._shards, speedup or 2)
+        elif speedup:
+            savings = what_if.savings(self._shards, speedup)
         return self._answer("what_if", savings, without)
 
     def kernels(self) -> pl.DataFrame:

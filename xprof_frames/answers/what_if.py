@@ -30,24 +30,26 @@ WHAT_IF = Table(
         "The model's step time with no change. The prediction is corrected by its error."
     ),
     unexplained_share=real("The idle time of unknown cause, and the replay's error, over the time."),
-    note=text("What the trace lacks, and what the prediction then assumes."),
+    note=text("What the trace lacks and the prediction then assumes, and whether the median hides a gain."),
 )
 _WITHOUT = ("stragglers", "collectives", "copies", "host")
 _NOTABLE_UNKNOWN_SHARE = 0.01
+_NOTABLE_RARE_GAIN = 0.1  # of the median step
 _LENGTH, _LANE = pl.col("length_ps"), pl.col("lane")
 _NOTES = {
     "has_no_ops": "no device ran an op, so there is nothing to predict",
     "has_no_steps": "no two steady steps in a row, so the whole trace stands for one step",
     "lacks_members": "members of collectives are unknown or missing, so waiting for them counts as transfer",
     "lost_time": "the trace lost time, and the steps that touch it are left out",
+    "has_rare_gains": "only some steps gain, so the mean gains far more than the median",
     "has_unknown_gaps": "gaps of unknown cause count as waiting for the host",
 }
 
 
-def check(speedup: float, without: str | Sequence[str] | None) -> None:
+def check(speedup: float | None, without: str | Sequence[str] | None) -> None:
     """Refuse bad arguments before any work is done."""
-    expect("speedup", speedup, Real, "a number")
-    if not speedup > 0:
+    expect("speedup", speedup, Real | None, "a number")
+    if speedup is not None and not speedup > 0:
         raise UsageError(f"speedup must be above 0, not {speedup}; 2 halves the time, and 0.5 doubles it")
     for name in group_names(without or []):
         require("name for without", name, _WITHOUT)
@@ -152,6 +154,7 @@ def _periods(edges: pl.DataFrame, after: pl.DataFrame, windows: pl.DataFrame) ->
 def predictions(edges: pl.DataFrame, windows: pl.DataFrame, without: Sequence[str]) -> pl.DataFrame:
     """The numbers of `WHAT_IF`, for the runs that have edges."""
     measured, replayed, predicted = (pl.col(name).median() for name in ("period_ps", "replayed", "predicted"))
+    mean_gain = (pl.col("replayed") - pl.col("predicted")).mean()
     error = (pl.col("replayed") - pl.col("end_ps")).sum().abs()
     return (
         _periods(edges, _changed(edges, without), windows)
@@ -160,10 +163,11 @@ def predictions(edges: pl.DataFrame, windows: pl.DataFrame, without: Sequence[st
             step_time_ps=measured,
             predicted_step_time_ps=(measured * predicted / replayed).fill_nan(None).round(),
             speedup=(replayed / predicted).fill_nan(None),
-            mean_gain_ps=(pl.col("replayed") - pl.col("predicted")).mean().round(),
+            mean_gain_ps=mean_gain.round(),
             replayed_step_time_ps=replayed,
             unexplained_share=((pl.col("unknown_ps").sum() + error) / pl.col("end_ps").sum()).fill_nan(None),
             has_no_steps=pl.col("step").count() == 0,
+            has_rare_gains=mean_gain - (replayed - predicted) > _NOTABLE_RARE_GAIN * replayed,
             has_unknown_gaps=pl.col("unknown_ps").sum() > _NOTABLE_UNKNOWN_SHARE * pl.col("end_ps").sum(),
         )
     )
@@ -209,9 +213,9 @@ ANSWER = Answer(
     command="what-if",
     purpose="the step time if some ops were faster, or without some waits",
     flags={
-        "speedup": Flag("how much faster the ops that pass --where get (default: 2)", "factor", 2.0),
+        "speedup": Flag("how much faster the ops that pass --where get (default: 2), or all ops", "factor"),
         "without": Flag("any of stragglers, collectives, copies and host; may be repeated", "more names"),
     },
-    shown="step_time_ps predicted_step_time_ps speedup unexplained_share note",
+    shown="step_time_ps predicted_step_time_ps speedup mean_gain_ps unexplained_share note",
     shown_rows=None,
 )
