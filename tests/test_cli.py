@@ -59,6 +59,11 @@ def test_a_table_shows_the_column_that_it_is_grouped_by(run, command):
     assert run(command, GPU, "--by", "device")[1].split()[0] == "device"
 
 
+def test_a_tag_without_its_prefix_gets_a_hint(run, tmp_path):
+    xf.convert(TPU, tmp_path, tags={"v": "new"})
+    assert "did you mean 'tag_v'?" in run("ops", tmp_path, "--where", "v = 'new'")[2]
+
+
 def test_a_table_that_shows_only_the_first_run_names_it(run, tmp_path):
     for name in ("first", "second"):
         put(tmp_path / name / "a.xplane.pb", space(tpu(op(name, 0, 1000))))

@@ -85,6 +85,14 @@ def runs(tmp_path):
     return tmp_path
 
 
+def test_the_sentence_on_a_peak_adds_up(runs, capsys):
+    shifted = program([("attention", 10, 45), ("mlp", 20, 70)])
+    (runs / "b/host.xplane.pb").write_bytes(space(programs({1: shifted}), threads([event("work", 0, 1)])))
+    assert cli.main(["diff", str(runs / "a"), str(runs / "b"), "--metric", "peak-bytes"]) == 0
+    sentence = "grew by 10.0 MB (+9.4%), in attention (40.0 MB), while other parts fell by 30.0 MB"
+    assert sentence in capsys.readouterr().err
+
+
 def test_the_gate(runs, capsys):
     def status(limit, *sides):
         return cli.main(

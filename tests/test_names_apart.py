@@ -61,9 +61,10 @@ def test_two_logdirs_go_by_their_folders(tmp_path, capsys):
     xf.convert(folders, tmp_path / "store")
     assert xf.scan(tmp_path / "store").trend()["label"].to_list() == labels
     assert main(["trend", *folders]) == 0
+    table = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    assert table == [["run", "folder"], [FIRST, "old/logs"], [SECOND, "new/logs"]]
     against = report(*map(xf.read, folders))
     for text in (
-        capsys.readouterr().out,
         str(xf.plot.trend(profile.trend()).to_dict()),
         report(profile),
         against,

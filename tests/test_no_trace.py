@@ -197,3 +197,7 @@ def test_inside_a_capture_the_lives_of_temporaries_are_missed_aloud(tmp_path):
     ):
         found = xf.read(compiled)
     assert found.peak_memory()["untraced_bytes"].item() == compiled.memory_analysis().temp_size_in_bytes
+
+
+def test_a_filter_that_leaves_nothing_is_not_taken_for_programs():
+    assert "the filter leaves no events" in xf.example("jax_cpu").filter(step=10**6).summary()

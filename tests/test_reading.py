@@ -150,8 +150,16 @@ def test_hosts_share_one_time_axis():
     assert rows(found.diagnostics.filter(host="unix"), "kind") == [("unix_timestamps",)]
 
 
+def test_zeros_between_gzip_members_lose_nothing():
+    first, second = (gzip.compress(space(threads([event(name, 0, 1)]))) for name in "ab")
+    assert rows(xf.read(first + bytes(5) + second + bytes(3)).events, "name") == [("a",), ("b",)]
+
+
 def test_a_host_from_another_year_keeps_its_own_axis():
-    found = xf.read([space(threads([event("x", 5, 1)]), environment(year * 3 * 10**16)) for year in (50, 51)])
+    hosts = [space(threads([event("x", 5, 1)]), environment(year * 3 * 10**16)) for year in (50, 51)]
+    with pytest.warns(xf.XprofFramesWarning, match="of another job"):
+        found = xf.read(hosts)
+    assert "INCOMPLETE" not in found.summary()
     assert rows(found.events, "start_ps") == [(5,), (5,)]
     assert rows(found.diagnostics, "kind") == [("own_time_axis",)]
 

@@ -92,7 +92,8 @@ def listing(names: Iterable[object], most: int = 40) -> str:
 def unknown(what: str, name: object, available: Iterable[str]) -> UsageError:
     """The error for a name that does not exist, with the nearest ones that do."""
     names = list(available)
-    near = difflib.get_close_matches(str(name), names, n=3)
+    prefixed = [each for each in names if each in (f"tag_{name}", f"stat_{name}")]
+    near = prefixed or difflib.get_close_matches(str(name), names, n=3)
     hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else "."
     return UsageError(f"unknown {what} {name!r}{hint} Available: {listing(names)}")
 

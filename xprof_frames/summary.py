@@ -23,6 +23,7 @@ from xprof_frames.model import checks, states
 from xprof_frames.model.backend import is_helper
 from xprof_frames.model.host import Host, by_run
 from xprof_frames.model.idle_rules import CAUSES
+from xprof_frames.model.shard import Shard
 from xprof_frames.shortening import shorten_apart
 from xprof_frames.units import bytes_text, printable, shorten, text_table, time_text
 
@@ -149,7 +150,9 @@ def _op_lines(parts: pl.DataFrame) -> _Lines:
 def _of_run(found: dict[str, pl.DataFrame]) -> _Lines:
     run = found["overview"].row(0, named=True)
     yield "Run", run["run"]
-    if not run["events"] and found["largest_program"].height:
+    if not run["events"] and found["filtered"].height:
+        yield "Trace", "the filter leaves no events"
+    elif not run["events"] and found["largest_program"].height:
         yield "Trace", "none: these are compiled programs; see peak_memory, buffers and hlo"
         yield from _memory_lines(run, found["largest_program"])
     else:
@@ -179,9 +182,8 @@ def _trace_lines(run: _Figures, found: dict[str, pl.DataFrame]) -> _Lines:
 
 def _listed(of_runs: pl.DataFrame) -> pl.DataFrame:
     """The runs, with a `folder` where their names do not tell the logdirs apart."""
-    folder = pl.col("label").str.strip_suffix(pl.col("run")).str.strip_suffix("/").alias("folder")
     table = run_labels.labelled(of_runs).select(
-        folder, "run", "hardware", pl.col("hosts").list.len(), "devices", "events"
+        run_labels.FOLDER, "run", "hardware", pl.col("hosts").list.len(), "devices", "events"
     )
     return table if (table["folder"] != "").any() else table.drop("folder")
 
@@ -205,6 +207,10 @@ def _frame(lines: _Lines) -> pl.DataFrame:
     return pl.DataFrame(list(lines), ["section", "text"], orient="row")
 
 
+def _filtered_hosts(shard: Shard) -> pl.DataFrame:
+    return shard.names.filter(pl.Series([host.kept is not None for host in shard.hosts], dtype=pl.Boolean))
+
+
 def plan_of_one_run(unread: pl.DataFrame) -> Plan:
     found = together(
         overview=overview.plan(unread),
@@ -212,6 +218,7 @@ def plan_of_one_run(unread: pl.DataFrame) -> Plan:
         largest_program=largest_program.plan(),
         trouble=completeness.plan(unread),
         untraced=PerShard(idle.untraced),
+        filtered=PerShard(_filtered_hosts),
         ops=described(op_metrics.plan(["family", "category", "layer", "phase"])),
     )
     return Combined(_frame, Combined(_of_run, found))

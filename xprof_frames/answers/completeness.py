@@ -8,6 +8,7 @@ from xprof_frames.model import checks, losses
 from xprof_frames.model.shard import Shard
 
 _COLUMNS = dict.fromkeys(["run", "host", "kind", "message"], pl.String)
+_LOSSLESS = ("duplicate", "own_time_axis")
 
 
 def _message(problem: Problem) -> str:
@@ -19,7 +20,7 @@ def _of_shard(shard: Shard) -> pl.DataFrame:
         (host.run, host.name, each.kind, _message(each))
         for host in shard.hosts
         for each in checks.problems(host)
-        if each.severity != "info" and each.kind != "duplicate"  # nothing is lost with a duplicate file
+        if each.severity != "info" and each.kind not in _LOSSLESS
     ]
     return pl.concat(
         [losses.problems(shard).select(list(_COLUMNS)), pl.DataFrame(rows, _COLUMNS, orient="row")]

@@ -6,6 +6,8 @@ import polars as pl
 
 _TIMESTAMP = re.compile(r"(^|/)\d{4}([_-]\d\d){5}$")
 _PLUGIN_FOLDERS = re.compile(r"(^|/)plugins/profile(?=/)")
+# What a `label` has before its `run`; empty if nothing.
+FOLDER = pl.col("label").str.strip_suffix(pl.col("run")).str.strip_suffix("/").alias("folder")
 
 
 def _parts(file: str | None) -> list[str]:

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 import polars as pl
 
+from xprof_frames.answers import run_labels
 from xprof_frames.answers.answer import Answer
 from xprof_frames.answers.runner import run
 from xprof_frames.cli import output
@@ -38,7 +39,8 @@ def show(answer: Answer, profile: Profile, options: Namespace) -> bool:
         frame = frame.rename({"value": options.metric})
         columns = [options.metric if each == "value" else each for each in columns]
         if not options.columns:
-            frame = frame.with_columns(run="label")
+            frame = frame.with_columns(run_labels.FOLDER.replace("", None))
+            columns.insert(0, "folder")
     output.show(frame, options, columns, rows=answer.shown_rows, per_run=answer.shows_each_run)
     if not frame.height and name == "calls":
         from xprof_frames.answers import calls

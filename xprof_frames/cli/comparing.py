@@ -79,7 +79,11 @@ def _compare_peaks(base: Profile, new: Profile, options: Namespace) -> tuple[flo
     largest = moved.sort(-pl.col("change_bytes").abs()).head(3).select("name", "change_bytes").rows()
     where = ", ".join(f"{shorten(name, 40)} ({bytes_text(abs(size))})" for name, size in largest)
     sentence = f"the peak {'grew' if change > 0 else 'fell'} by {bytes_text(abs(change))} ({growth:+.1%})"
-    return growth, f"{sentence}, in {where}" if where else sentence
+    if not where:
+        return growth, sentence
+    opposed = abs(sum(size for size in layers["change_bytes"] if size * change < 0))
+    rest = f", while other parts {'fell' if change > 0 else 'grew'} by {bytes_text(opposed)}"
+    return growth, f"{sentence}, in {where}{rest if opposed >= 0.1 * abs(change) else ''}"
 
 
 def _compare_times(base: Profile, new: Profile, options: Namespace) -> tuple[float, str]:

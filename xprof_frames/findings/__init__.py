@@ -54,7 +54,7 @@ FINDINGS = Table(
     advice=text("What to try."),
     query=text("SQL that shows the evidence, over the whole trace."),
     per=text("`step` or `trace`: what `time_ps` counts by."),
-    bytes_at_stake=integer("The memory at stake on one device. Such findings have no time, and come last."),
+    bytes_at_stake=integer("The most that a fix saves on one device. These have no time, and come last."),
 )
 # The schema of what the rules give.
 _GIVEN = {"rule": pl.String} | {

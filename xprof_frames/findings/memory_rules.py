@@ -69,7 +69,8 @@ def undonated(found: Evidence) -> Iterator[Finding]:
             None,
             f"{row['program']} keeps {bytes_text(row['donatable_bytes'])} of arguments beside outputs "
             "of their shape",
-            "If the caller is done with them, as with old weights, pass donate_argnums to jit.",
+            "If the caller is done with them, as with old weights, pass donate_argnums to jit. That saves at "
+            "most their size, and far less where XLA already keeps temporaries in the outputs.",
             rows_of("buffers", row, f"{row['in_program']} and could_donate") + " order by size_bytes desc",
             bytes_at_stake=row["donatable_bytes"],
         )

@@ -141,14 +141,17 @@ def shifts_ps(start_times: Sequence[int | None]) -> list[int | None]:
 
 def place_in_run(hosts: Sequence[Host]) -> list[Host]:
     """The hosts of one run, each with its shift onto the run's time axis."""
-    apart = Problem(
-        "info",
+    unknown = Problem("info", "own_time_axis", "no start time is recorded; times count from its own start")
+    unrelated = Problem(
+        "warning",
         "own_time_axis",
-        "no start time within a day of the first host's; times count from its own start",
+        "it started over a day after its run's first host; if it is of another job, give it its own folder",
     )
     placed = []
     for host, shift in zip(hosts, shifts_ps([host.start_time_ns for host in hosts]), strict=True):
-        problems = (*host.problems, apart) if shift is None else host.problems
+        problems = host.problems
+        if shift is None:
+            problems = (*problems, unrelated if host.start_time_ns else unknown)
         placed.append(replace(host, shift_ps=shift or 0, problems=problems, identity=object()))
     return placed
 
