@@ -32,6 +32,7 @@ with atheris.instrument_imports(include=["xprof_frames"], exclude=["xprof_frames
     from xprof_frames.hlo import collectives, copies, kernels, replica_groups
     from xprof_frames.hlo.shape import Shape
     from xprof_frames.limits import Limits
+    from xprof_frames.model import terms
 
 
 def riegeli(data):
@@ -86,11 +87,10 @@ def op_names(data):
         map(plain_parse, texts)
     )
     text = pl.lit(texts)
-    pl.select(
-        a=names.scope(names.framework_op(text)),
-        b=names.module_program_id(text),
-        c=names.collective_kind(text, text),
-    )
+    pl.select(a=names.scope(names.framework_op(text)), b=names.module_program_id(text))
+    # Each text is tried in each column that phases, layers, types and families come from.
+    columns = {name for each in terms.DERIVED.values() for name in each.meta.root_names()}
+    pl.DataFrame(dict.fromkeys(columns, texts)).select(**terms.DERIVED)
 
 
 def _events_of_json(data, piece_bytes):

@@ -184,3 +184,8 @@ def test_results_that_fit_keep_their_names_and_types(query, found):
 def test_show_tables_and_describe(found):
     assert {"ops", "events", "steps", "mine"} <= set(found.sql("/* all */ SHOW TABLES;", mine=T)["name"])
     assert found.sql("describe ops")["column_name"].to_list() == found.ops.collect_schema().names()
+
+
+def test_an_open_quote_does_not_pair_with_a_curly_one():
+    with pytest.raises(xf.UsageError, match="a quote has no end: 'a or"):
+        xf.example().filter("name = 'a or name = \u2018b\u2019")

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from xprof_frames.errors import UsageError
-from xprof_frames.units import NUMBER, TIME_UNIT, exact_picoseconds
+from xprof_frames.units import NUMBER, TIME_UNIT, exact_picoseconds, shorten
 
 _TOKEN = re.compile(
     rf"""(?P<space>[\s\u200b\ufeff]+)
@@ -55,6 +55,8 @@ def _split(text: str) -> list[Token]:
         kind, position = str(match.lastgroup), match.end()
         if match[0] == "/*":
             position = _comment_end(text, match.start())
+        if match[0] in ("'", '"'):  # It would pair with a quote that is made straight here.
+            raise UsageError(f"a quote has no end: {shorten(text[match.start() :], 30)}")
         if kind == "space":
             gap += re.sub(r"[^\n]", " ", re.sub(r"\r\n?", "\n", match[0]))
         elif kind == "comment":
