@@ -107,6 +107,12 @@ def _has_plain_numbers(event):
     )
 
 
+def _without_repeats(pairs):
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("JSON does not say which value of a repeated key counts")
+    return dict(pairs)
+
+
 def json_traces(data):
     """The size of the pieces changes nothing, and the events are those that `json` finds."""
     if not json_events.is_json(memoryview(data)):
@@ -121,7 +127,7 @@ def json_traces(data):
     core = ["plane", "line_id", "name", "start_ps", "duration_ps"]
     assert whole.select(core).equals(in_pieces.select(core))
     with contextlib.suppress(ValueError):  # Polars takes some text that is not quite JSON
-        document = json.loads(data)
+        document = json.loads(data, object_pairs_hook=_without_repeats)
         entries = document["traceEvents"] if isinstance(document, dict) else document
         complete = [each for each in entries if isinstance(each, dict) and each.get("ph") == "X"]
         assert sum(map(_has_plain_numbers, complete)) <= whole.height <= len(complete)
