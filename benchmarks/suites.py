@@ -359,8 +359,8 @@ print([sum(map(any, found)), sum(map(sum, found)), sum(map(len, found))])"""
 
 
 # Those whose figures a user chooses by run by default. The others are for tuning, and some take long.
-USUAL = (targets, peers, answers, json_traces, buffers, many, diagnosis, predictions, replay)
+USUAL = (targets, peers, answers, json_traces, buffers, diagnosis, predictions, replay)
 SUITES = {
     suite.__name__: suite
-    for suite in (*USUAL, command, scale, hlo, writing, checksums, hosts, bounded, noise)
+    for suite in (*USUAL, command, scale, hlo, writing, checksums, many, hosts, bounded, noise)
 }

@@ -124,7 +124,10 @@ def json_traces(data):
         return
     if re.search(rb'"(pid|tid|ts|dur|ph|name)": ?(true|false|\[)', data):
         return  # Polars gives a column one type, so what becomes of these depends on the values around them.
-    core = ["plane", "line_id", "name", "start_ps", "duration_ps"]
+    core = ["plane", "line_id", "start_ps", "duration_ps"]
+    # A name that is a number is spelled 1 or 1.0, as the names around it decide.
+    if not re.search(rb'"name":\s*-?\d', data):
+        core.append("name")
     assert whole.select(core).equals(in_pieces.select(core))
     with contextlib.suppress(ValueError):  # Polars takes some text that is not quite JSON
         document = json.loads(data, object_pairs_hook=_without_repeats)
