@@ -358,9 +358,7 @@ print([sum(map(any, found)), sum(map(sum, found)), sum(map(len, found))])"""
     row(count - 1, pairs, f"{flagged} of {ops}")
 
 
-# Those whose figures a user chooses by run by default. The others are for tuning, and some take long.
-USUAL = (targets, peers, answers, json_traces, buffers, diagnosis, predictions, replay)
-SUITES = {
-    suite.__name__: suite
-    for suite in (*USUAL, command, scale, hlo, writing, checksums, many, hosts, bounded, noise)
-}
+# These take about a quarter of an hour together. The others run only when they are named.
+USUAL = (targets, peers, answers, json_traces, buffers, diagnosis)
+_OTHERS = (predictions, replay, checksums, noise, command, scale, hlo, writing, many, hosts, bounded)
+SUITES = {suite.__name__: suite for suite in (*USUAL, *_OTHERS)}
