@@ -93,7 +93,7 @@ class ConvNet:
 PROGRAMS = {"mlp": Mlp(), "transformer": Transformer(), "convnet": ConvNet()}
 
 
-def _loop(jax, program, problem):
+def _loop(jax, program, problem, loader_seconds):
     """The first weights, and a function that takes one step."""
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -131,7 +131,7 @@ def _loop(jax, program, problem):
             else contextlib.nullcontext()
         ):
             if problem == "input_bound":
-                time.sleep(PLANTED_SECONDS)
+                time.sleep(loader_seconds)
             more_rows = step // 4 if problem == "recompilation" else 0
             return placed(program.batch((program.rows + more_rows) * mesh.size), "data")
 
@@ -173,8 +173,8 @@ def no_annotation(name, **stats):
     return contextlib.nullcontext()
 
 
-def _captured(jax, folder, program, problem, has_tracer):
-    weights, take_step = _loop(jax, program, problem)
+def _captured(jax, folder, program, problem, has_tracer, loader_seconds):
+    weights, take_step = _loop(jax, program, problem, loader_seconds)
     for _ in range(3):
         weights = jax.block_until_ready(take_step(weights, 0))
     annotation = jax.profiler.StepTraceAnnotation if program.is_annotated else no_annotation
@@ -189,7 +189,7 @@ def _captured(jax, folder, program, problem, has_tracer):
         return (time.perf_counter() - start) / STEPS
 
 
-def _work(logdir, program, problems, rank, port):
+def _work(logdir, program, problems, loader_seconds, rank, port):
     import jax
 
     if port:
@@ -203,18 +203,19 @@ def _work(logdir, program, problems, rank, port):
         for tracer in ("off", "on"):
             folder = f"{logdir}/{problem}-{tracer}/rank{rank}"
             seconds[f"{problem}-{tracer}"] = _captured(
-                jax, folder, PROGRAMS[program], problem, tracer == "on"
+                jax, folder, PROGRAMS[program], problem, tracer == "on", loader_seconds
             )
     print(json.dumps(seconds))
 
 
-def _in_processes(logdir, program, problems, count):
+def _in_processes(logdir, program, problems, loader_seconds, count):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1] if count > 1 else 0
+    job = [str(logdir), program, problems, loader_seconds]
     processes = [
         subprocess.Popen(
-            [sys.executable, __file__, "--work", json.dumps([str(logdir), program, problems, rank, port])],
+            [sys.executable, __file__, "--work", json.dumps([*job, rank, port])],
             env=os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""},
             stdout=subprocess.PIPE,
         )
@@ -228,12 +229,12 @@ def _in_processes(logdir, program, problems, count):
             each.kill()
 
 
-def capture(logdir, program, *problems):
+def capture(logdir, program, *problems, loader_seconds=PLANTED_SECONDS):
     """Capture in new processes. Gives the seconds per step of each run; read one with `as_run`."""
     seconds = {}
     for count, possible in ((1, ALONE + ONLY_IF_ASKED), (2, IN_A_PAIR)):
         if wanted := [each for each in possible if each in (problems or ALONE + IN_A_PAIR)]:
-            seconds |= _in_processes(logdir, program, wanted, count)
+            seconds |= _in_processes(logdir, program, wanted, loader_seconds, count)
     return seconds
 
 
