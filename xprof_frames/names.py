@@ -8,6 +8,9 @@ _COMBINED = r"(^|/)\([^:]*:.*\)(;.*)?$"  # the end of `model/(a/x:b/y)`
 _COPY_TYPES = {f"memcpy{way.lower()}": f"Memcpy{way}" for way in ("HToD", "DToH", "DToD", "HToH")}
 
 ON_SPARSE_CORE = pl.col("device").str.contains("SparseCore").fill_null(False)
+COPY_KERNEL = r"(?i)^(memcpy|Copy(Host|Device)To|__amd_rocclr_copy)"
+FILL_KERNEL = r"(?i)^(memset|__amd_rocclr_fill)"
+
 # A name comes before the shorter ones that it holds, so that the first match is the right one.
 COLLECTIVES = (
     "ragged-all-to-all",
@@ -18,6 +21,7 @@ COLLECTIVES = (
     "reduce-scatter",
     "collective-permute",
     "collective-broadcast",
+    "collective-reduce",
 )
 
 

@@ -11,6 +11,7 @@ from xprof_frames.hlo import programs
 from xprof_frames.model import checks, lazy, losses, totals
 from xprof_frames.model.checks import DIAGNOSTICS
 from xprof_frames.model.host import by_run
+from xprof_frames.model.layout import BACKENDS
 from xprof_frames.model.shard import Shard, Shards
 
 _SATURATED = Problem(
@@ -24,6 +25,9 @@ _COLUMNS = {
 def _of_shard(shard: Shard, saturated: tuple[tuple[str, str], ...]) -> pl.DataFrame:
     ran = totals.totals(shard.whole, "device", ["program_id"]).select("run", "host", "program_id").unique()
     of_programs = programs.problems(shard, ran.drop_nulls().join(shard.names, on=["run", "host"]))
+    for backend in BACKENDS.values():
+        for key, problem in backend.problems(shard):
+            of_programs[key].append(problem)
     rows = []
     for key, host in enumerate(shard.hosts):
         problems = [*checks.problems(host), *of_programs[key]]

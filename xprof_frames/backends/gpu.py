@@ -6,21 +6,24 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, Rows, first_alike, take
-from xprof_frames.backends import gpu_executions, gpu_graphs, xla
+from xprof_frames.arrays import Array, Rows, first_alike, number_distinct, row_numbers
+from xprof_frames.backends import autotuning, gpu_executions, gpu_graphs, xla
 from xprof_frames.backends.communication import XlaCommunication
 from xprof_frames.backends.peaks import GpuPeaks
+from xprof_frames.formats.space import Problem
 from xprof_frames.model import event_data, executions, layout, stat_columns
 from xprof_frames.model.executions import Ops
 from xprof_frames.model.shard import Shard, remembered
-from xprof_frames.names import none_if_empty, parse_framework_ops
+from xprof_frames.names import COPY_KERNEL, FILL_KERNEL, none_if_empty, parse_framework_ops
 
 _OLD_OP_STAT = "level 0"  # where TensorFlow put the op before tf_op
+_OF_SITES = ["plane_row", "device", "core_type", "in_graph", "instruction", "is_minor", "starts_run"]
+_OUTSIDE_GRAPHS = {"instruction": pl.lit(None, pl.String), "is_minor": False, "starts_run": True}
 
 
 class Gpu(XlaCommunication, GpuPeaks):
     core_type, rank, plane_pattern = "GPU", 3, r"/device:((GPU:\d+).*)"
-    line_kinds: ClassVar[Mapping[str, str]] = {"Steps": "steps"}
+    line_kinds: ClassVar[Mapping[str, str]] = {"Steps": "steps", "_counters_": "counters"}
     other_line_kind, is_serial = "ops", False
 
     def ops(self, shard: Shard) -> Ops:
@@ -32,7 +35,7 @@ class Gpu(XlaCommunication, GpuPeaks):
         return loops(shard, definitions)
 
     def module_events(self, shard: Shard) -> pl.DataFrame:
-        kernels = event_data.spans(shard, layout.events_of(shard, self.core_type, "ops"))
+        kernels = event_data.spans(shard, _ops(shard).executions["event_id"].to_numpy())
         return xla.with_module_runs(shard, kernels, _started_ops)
 
     def xprof_spans(self, shard: Shard, complete: bool) -> pl.DataFrame:
@@ -41,27 +44,99 @@ class Gpu(XlaCommunication, GpuPeaks):
             events = shard.space.events.at(rows)
             return np.where(events.aggregated, 0, events.offsets), events.durations
 
+        if complete:
+            return super().xprof_spans(shard, complete)
         is_own = (pl.col("core_type") == self.core_type) & (pl.col("line_kind") != "derived")
         return event_data.extents(shard, is_own, by_offset)
+
+    def problems(self, shard: Shard) -> list[tuple[int, Problem]]:
+        return _graph_problems(shard)
+
+
+def _sites(shard: Shard, examples: Array) -> pl.DataFrame:
+    """What these kernels record. `program` is a number for their device and program, if they have one."""
+    places = executions.places(shard, examples).hstack(xla.recorded(shard, examples))
+    has_node_id = pl.lit(event_data.stat(shard, gpu_graphs.NODE_ID, examples, pl.UInt64) > 0).fill_null(False)
+    name, program = pl.col("name"), pl.Series(first_alike(places["plane_row", "module", "program_id"]))
+    return places.with_columns(
+        host_key=shard.host_of(examples),
+        kernel=event_data.stored_names(shard, examples).fill_null(""),
+        program=pl.when(name.is_not_null()).then(program),
+        has_node_id=has_node_id,
+        in_graph=(name.str.starts_with(gpu_graphs.GRAPH) | (has_node_id & name.is_not_null())).fill_null(
+            False
+        ),
+    )
 
 
 @remembered
 def _ops(shard: Shard) -> Ops:
     batches = shard.space.batches(layout.lines_of(shard, Gpu.core_type, "ops"))
+    if len(trials := autotuning.trials(shard)):
+        batches = [kept for rows in batches if len(kept := np.setdiff1d(row_numbers(rows), trials))]
     if not batches:
         return executions.NO_OPS
-    matches = gpu_graphs.matches(shard)
-    instructions, codes = stat_columns.dictionary(matches["instruction"])
-    matched = np.full(len(shard.space.events), -1, np.int32)
-    matched[matches["event_id"].to_numpy()] = codes.to_numpy()
 
     def marks(rows: Rows) -> list[Array]:
-        stats = [*xla.STATS, "tf_op", "name", _OLD_OP_STAT]
-        return [*stat_columns.fingerprints(shard.space.event_stats, stats, rows), matched[rows] + 1]
+        stats = [*xla.STATS, "tf_op", "name", _OLD_OP_STAT, gpu_graphs.NODE_ID]
+        return stat_columns.fingerprints(shard.space.event_stats, stats, rows)
 
     ran, examples = executions.numbered(shard, batches, marks, nests=False)
-    definitions = _definitions(shard, examples, take(instructions, matched[examples]))
-    return gpu_executions.grouped(shard, executions.places(shard, examples).hstack(definitions), ran)
+    sites = _sites(shard, examples)
+    if not sites["in_graph"].any():
+        definitions = _definitions(shard, examples, sites.with_columns(**_OUTSIDE_GRAPHS))
+        return gpu_executions.grouped(shard, definitions, ran, pl.repeat(True, ran.height, eager=True))
+
+    kernels = gpu_graphs.in_launch_order(shard, sites, ran)
+    placed = gpu_graphs.places(shard, sites, kernels)
+    # Each node gets a definition of its own.
+    nodes = ran["op"].to_numpy().copy()
+    nodes[kernels["row"].to_numpy()] = kernels["node"].to_numpy()
+    ops, firsts = number_distinct(nodes)
+    described = sites[ran["op"].gather(firsts)].with_columns(node=nodes[firsts])
+    described = described.join(placed, on="node", how="left", maintain_order="left")
+    definitions = _definitions(shard, ran["event_id"].gather(firsts).to_numpy().astype(np.int64), described)
+
+    ids, several = ran["event_id"].to_numpy().copy(), gpu_graphs.execution_ids(kernels, placed)
+    ids[several["row"].to_numpy()] = several["execution_id"].to_numpy()
+    ran = ran.with_columns(op=ops.astype(np.uint32), execution_id=ids)
+    is_launch = ~definitions["in_graph"].gather(ran["op"]).to_numpy()
+    is_launch[kernels.filter(pl.col("launch").is_first_distinct())["row"].to_numpy()] = True
+    return gpu_executions.grouped(shard, definitions, ran, pl.Series(is_launch))
+
+
+def _graph_problems(shard: Shard) -> list[tuple[int, Problem]]:
+    """By `host_key`, the kernels of graphs that have no instruction, and traces that start in a graph."""
+    found = _ops(shard)
+    known = found.definitions.select("plane_row", "module", "program_id", "is_unplaced", "is_mid_run")
+    known = known.with_columns(layout.planes(shard)["host_key"].gather(known["plane_row"]))
+    ran = found.executions.group_by("op").agg(pl.col("start_ps").min(), kernels=pl.len())
+    ran = (
+        known[ran["op"]]
+        .hstack(ran)
+        .filter(pl.col("module").is_not_null() | pl.col("program_id").is_not_null())
+    )
+    unplaced = ran.filter("is_unplaced").group_by("host_key", "module").agg(pl.col("kernels").sum())
+    firsts = ran.sort("start_ps").unique("plane_row", keep="first").filter("is_mid_run")
+    cause = "their graph does not fit its schedule in one clear way, or the program has no HLO"
+    return [
+        *(
+            (
+                host,
+                Problem(
+                    "info", "unplaced_kernels", f"{module}: kernels go by their own names: {cause}", count
+                ),
+            )
+            for host, module, count in unplaced.sort("host_key", "module").rows()
+        ),
+        *(
+            (
+                host,
+                Problem("info", "cut_graph", "the trace starts inside a run, among the kernels of a graph"),
+            )
+            for host in firsts["host_key"].unique().sort()
+        ),
+    ]
 
 
 def _started_ops(shard: Shard, rows: Array) -> pl.Series:
@@ -85,10 +160,10 @@ def _started_ops(shard: Shard, rows: Array) -> pl.Series:
     return started.gather(np.searchsorted(ran["event_id"].to_numpy(), rows))
 
 
-def _definitions(shard: Shard, examples: Array, matched: pl.Series) -> pl.DataFrame:
+def _definitions(shard: Shard, examples: Array, sites: pl.DataFrame) -> pl.DataFrame:
     """The definition of each example kernel: from its HLO op, else its framework op, else its own name.
 
-    `matched` names the instruction of a kernel in a graph, where that was found.
+    `sites` also has the columns of `gpu_graphs.places`.
     """
     kernels = event_data.stored_names(shard, examples)
     texts = {
@@ -100,14 +175,19 @@ def _definitions(shard: Shard, examples: Array, matched: pl.Series) -> pl.DataFr
         jax_op=none_if_empty(pl.col("name")) + ":",
     )
     frame = pl.concat(
-        [xla.describe(shard, examples, matched), annotated, parse_framework_ops(annotated["annotation"])],
+        [
+            xla.describe(shard, examples, sites["instruction"]),
+            sites[_OF_SITES],
+            annotated,
+            parse_framework_ops(annotated["annotation"]),
+        ],
         how="horizontal",
     )
     is_hlo, annotation, kernel = pl.col("name").is_not_null(), pl.col("annotation"), pl.lit(kernels)
     unannotated = (
-        pl.when(kernel.str.contains(r"^(?i:memcpy|Copy(Host|Device)To|__amd_rocclr_copy)"))
+        pl.when(kernel.str.contains(COPY_KERNEL))
         .then(pl.lit("memcpy"))
-        .when(kernel.str.contains(r"^(?i:memset|__amd_rocclr_fill)"))
+        .when(kernel.str.contains(FILL_KERNEL))
         .then(pl.lit("memset"))
         .otherwise(pl.lit("kernel"))
     )
@@ -120,18 +200,23 @@ def _definitions(shard: Shard, examples: Array, matched: pl.Series) -> pl.DataFr
         .otherwise(annotation)
     )
     has_scope = pl.col("hlo_provenance").str.contains("^[^:]").fill_null(False)
-    is_graph, is_matched = pl.col("name").str.starts_with(gpu_graphs.GRAPH), pl.lit(matched).is_not_null()
+    is_placed, is_minor = pl.col("instruction").is_not_null(), pl.col("is_minor").fill_null(False)
+    is_unplaced = pl.col("name").str.starts_with(gpu_graphs.GRAPH).fill_null(False) & ~is_placed
     return frame.with_columns(
         pl.when(is_hlo).then(pl.col("program_id", "recorded_flops", "recorded_bytes")).name.keep(),
-        # A graph's cost cannot be divided among the unmatched kernels that keep its name.
-        pl.when(~is_graph).then(pl.col(gpu_executions.ESTIMATES)).name.keep(),
+        # Older programs have a graph as an instruction, which describes none of its kernels.
+        pl.when(~is_unplaced).then(pl.col(gpu_executions.ESTIMATES) * ~is_minor).name.keep(),
+        pl.when(~is_unplaced).then(pl.col("long_name", "shape")).name.keep(),
         kernel=kernels,
-        name=pl.coalesce("name", pl.col("op_name") + "/" + kernel.fill_null(""), kernel),
-        category=pl.when(is_hlo).then("category").otherwise(of_framework),
+        name=pl.coalesce(
+            pl.when(is_unplaced).then(kernel), "name", pl.col("op_name") + "/" + kernel.fill_null(""), kernel
+        ),
+        category=pl.when(is_unplaced).then(unannotated).when(is_hlo).then("category").otherwise(of_framework),
         provenance=pl.coalesce(pl.when(has_scope).then("hlo_provenance"), recorded, "hlo_provenance"),
         is_counted=pl.when(is_hlo).then("has_hlo").otherwise("is_tf_op"),
-        is_corrected=is_matched | (pl.col("has_hlo") & ~has_scope),
+        is_corrected=pl.col("in_graph") | (pl.col("has_hlo") & ~has_scope),
+        is_minor_kernel=is_minor,
+        is_unplaced=is_unplaced,
+        is_mid_run=~pl.col("starts_run"),
         in_program=is_hlo,
-        is_graph=is_graph,
-        is_matched=is_matched,
     )

@@ -14,21 +14,22 @@ import polars as pl
 from xprof_frames.arrays import Array, first_alike
 from xprof_frames.backends import xla
 from xprof_frames.model import event_data
-from xprof_frames.model.executions import Ops
+from xprof_frames.model.executions import Ops, execution_column
 from xprof_frames.model.shard import Shard
 
 ESTIMATES = ("estimated_flops", "estimated_model_flops", "estimated_read_bytes", "estimated_written_bytes")
 _PROGRAM = ["plane_row", "module", "program_id"]
 
 
-def grouped(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> Ops:
+def grouped(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame, is_launch: pl.Series) -> Ops:
     """Give the kernels their `execution_id`, and leave each execution's estimates on its longest kernel.
 
-    The definitions are those of `xla.describe`, with the flags `in_program`, `is_graph` and `is_matched`.
+    The definitions are those of `xla.describe`, with the flags `in_program` and `in_graph`. Kernels of graphs
+    have their executions already, so only the first of each launch counts here: the one that `is_launch`.
     """
     keys = _keys(definitions)
     kernels = ran.select("event_id", "op", "start_ps", "duration_ps").with_row_index()
-    kernels = kernels.filter(definitions["in_program"].gather(ran["op"]))
+    kernels = kernels.filter(definitions["in_program"].gather(ran["op"]) & is_launch)
     rows = kernels["event_id"].to_numpy()
     kernels = kernels.with_columns(launch=event_data.stat(shard, "correlation_id", rows))
     if not _has_suspects(kernels, keys):
@@ -47,14 +48,17 @@ def grouped(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> Ops:
         pl.concat([definitions, copies], how="diagonal"),
         ran.with_columns(
             op=ran["op"].clone().scatter(minor, minor_ops.rank("dense") - 1 + definitions.height),
-            execution_id=ran["event_id"].clone().scatter(ids["index"], ids["execution_id"]),
+            execution_id=ran.select(execution_column(ran, "execution_id"))
+            .to_series()
+            .clone()
+            .scatter(ids["index"], ids["execution_id"]),
         ),
     )
 
 
 def _minor_aggregated(kernels: pl.DataFrame) -> pl.Series:
     """The `index` of the aggregated kernels that carry no cost: all but each op's with most time."""
-    totals = kernels.filter("is_aggregated", ~pl.col("is_graph")).with_columns(
+    totals = kernels.filter("is_aggregated", ~pl.col("in_graph")).with_columns(
         pl.col("duration_ps").sum().over("kernel")
     )
     main_kernel = pl.col("kernel").get(pl.col("duration_ps").arg_max()).over("name")
@@ -68,14 +72,14 @@ def _keys(definitions: pl.DataFrame) -> pl.DataFrame:
     """
     # Without its program, an op may be the whole body of a loop.
     named = definitions.with_columns(pl.col("computation").fill_null("%" + pl.col("name")))
-    keys = {"program": [], "computation": ["computation"], "name": ["name"], "kernel": ["name", "kernel"]}
+    name = ["name", "in_graph"]
+    keys = {"program": [], "computation": ["computation"], "name": name, "kernel": [*name, "kernel"]}
     return named.select(
         "in_program",
-        "is_graph",
-        "is_matched",
+        "in_graph",
         pl.col("is_entry").fill_null(False),
         is_alone=pl.col("name").n_unique().over(*_PROGRAM, "computation") == 1,
-        is_varied=pl.col("kernel").n_unique().over(*_PROGRAM, "name") > 1,
+        is_varied=pl.col("kernel").filter(~pl.col("in_graph")).n_unique().over(*_PROGRAM, *name) > 1,
         **{key: first_alike(named.select(*_PROGRAM, *more)) for key, more in keys.items()},
     )
 
@@ -84,9 +88,9 @@ def _has_suspects(kernels: pl.DataFrame, keys: pl.DataFrame) -> bool:
     """Whether `_suspects` may find any. This is cheaper, and spares most profiles the rest."""
     if (keys["is_varied"] & keys["in_program"]).any():
         return True
-    kernels = kernels.hstack(keys["program", "name"][kernels["op"]])
-    names = kernels["name"].to_numpy()[_order(kernels, "program", "launch")]
-    return bool((names[1:] == names[:-1]).any())
+    kernels = kernels.hstack(keys["program", "name", "in_graph"][kernels["op"]])
+    launched = kernels["name", "in_graph"][_order(kernels, "program", "launch")]
+    return not launched.filter(~_changes("name"), ~pl.col("in_graph")).is_empty()
 
 
 def _changes(*columns: str) -> pl.Expr:
@@ -127,8 +131,8 @@ def _suspects(kernels: pl.DataFrame) -> pl.DataFrame:
     They gain their `round`, and their positions `in_launches` and `in_stream` among all kernels.
     """
     by_launch = _order(kernels, "program", "launch")
-    launched = kernels["name", "is_varied", "is_graph"][by_launch]
-    names = launched.filter(~_changes("name") | pl.col("is_varied"), ~pl.col("is_graph"))["name"].unique()
+    launched = kernels["name", "is_varied", "in_graph"][by_launch]
+    names = launched.filter(~_changes("name") | pl.col("is_varied"), ~pl.col("in_graph"))["name"].unique()
     kernels = kernels.with_columns(
         in_launches=_positions(by_launch),
         in_stream=_positions(_order(kernels, "line")),
@@ -142,13 +146,9 @@ def _execution_ids(shard: Shard, kernels: pl.DataFrame) -> pl.DataFrame:
     """`index`, `execution_id` and `is_minor` of the kernels that may share an execution."""
     kernels = _suspects(kernels)
     rows = kernels["event_id"].cast(pl.Int64).to_numpy()
-    # XLA opens a scope range for each execution, but only one for a whole graph.
-    scopes = pl.lit(event_data.stat(shard, "scope_range_id", rows, pl.String))
-    is_replayed = (
-        pl.col("is_matched") | event_data.stat(shard, "cuda_graph_id", rows, pl.String).is_not_null()
-    )
-    kernels = kernels.with_columns(run=xla.run_ids(shard, rows), scope=pl.when(~is_replayed).then(scopes))
-
+    # XLA opens a scope range for each execution.
+    scopes = event_data.stat(shard, "scope_range_id", rows, pl.String)
+    kernels = kernels.with_columns(run=xla.run_ids(shard, rows), scope=scopes)
     is_next, in_same_round = _follows("in_launches"), ~_changes("round")
     is_new_run = (pl.col("run") != pl.col("run").forward_fill().shift()).fill_null(False)
     goes_on = (is_next | (_follows("in_stream") & in_same_round)) & ~_changes("name", "scope") & ~is_new_run

@@ -49,6 +49,11 @@ def _bytes(instructions: Iterable[Instruction]) -> int | None:
     return total
 
 
+def is_free(instruction: Instruction) -> bool:
+    """Whether it only names a value, or waits for work that another instruction began."""
+    return instruction.opcode in _FREE or instruction.opcode.endswith(("-done", "async-update"))
+
+
 class CostModel:
     """Estimates what the instructions of one program cost."""
 
@@ -92,7 +97,7 @@ class CostModel:
 
     def _cost(self, instruction: Instruction) -> Cost:
         opcode = instruction.opcode
-        if opcode in _FREE or opcode.endswith(("-done", "async-update")):
+        if is_free(instruction):
             return Cost(0, 0, 0)
         if opcode in ("call", "async-start"):
             return self._callee(instruction.calls[0])

@@ -18,6 +18,10 @@ _ALIASED_OPERAND = re.compile(r"\}: \((\d+), \{")
 _UNKNOWN = None, None
 
 
+def is_marker(target: str) -> bool:
+    return bool(_MARKERS.fullmatch(target))
+
+
 def moved_bytes(
     target: str, operands: Sequence[Shape], results: Sequence[Shape], aliased: Iterable[int]
 ) -> tuple[int | None, int | None]:
@@ -26,7 +30,7 @@ def moved_bytes(
     `aliased` gives the positions of the operands that it updates in place.
     """
     read, written = ([each.size_bytes for each in shapes] for shapes in (operands, results))
-    if _MARKERS.fullmatch(target) or None in read or None in written:
+    if is_marker(target) or None in read or None in written:
         return _UNKNOWN
     all_read, all_written = sum(filter(None, read)), sum(filter(None, written))
     # Of a large buffer that it updates, such as a cache of keys and values, it touches an unknown part.

@@ -1,130 +1,85 @@
-"""Which kind of kernel an instruction launches, and the order in which a program launches them."""
+"""The order in which a program's instructions launch their work."""
 
+import functools
+import heapq
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection
 
+from xprof_frames.hlo import kernels
+from xprof_frames.hlo.costs import is_free
+from xprof_frames.hlo.launchers import Kernel, Launcher, Role, symbol, unwrapped
 from xprof_frames.hlo.module import Computation, Instruction, Module
 
 CONTROL_FLOW = ("while", "conditional", "call")
-# Per kind, two patterns: for the start of an instruction's opcode or call target, and for a kernel's name.
-LIBRARY_KINDS = {
-    "nccl all-reduce": ("all-reduce", r"^[nr]ccl.*AllReduce"),
-    "nccl all-gather": ("all-gather", r"^[nr]ccl.*AllGather"),
-    "nccl reduce-scatter": ("reduce-scatter", r"^[nr]ccl.*ReduceScatter"),
-    "nccl broadcast": ("collective-broadcast", r"^[nr]ccl.*Broadcast"),
-    "nccl send": ("(ragged-)?all-to-all|collective-permute|send|recv", r"^[nr]ccl.*SendRecv"),
-    "library attention": (r"__cudnn\$fmha", r"fmha|sdpa|flash"),
-    "library convolution": (
-        r"__(cudnn|miopen)\$conv",
-        r"fprop|[dw]grad|convol|conv[123]d|winograd|implicit_gemm",
-    ),
-    "library gemm": (r"__(cu|hip|roc)blas", r"nvjet|gem[mv]|cutlass|cublas|^Cijk_"),
-}
+_MOST_PENALTY_BETWEEN = 6  # two library calls in a row that launch nothing, or six unknown calls
+_NEW_RUN_PENALTY = 1
+
+_Point = Instruction | Computation  # just before an instruction, or at the end of a computation
 
 
-def _own_kind(instruction: Instruction) -> str | None:
-    label = instruction.proto.custom_call_target or instruction.opcode
-    if label.endswith("-done"):
-        return None
-    return next((kind for kind, (start, _) in LIBRARY_KINDS.items() if re.match(start, label)), None)
-
-
-def _library_kind(instruction: Instruction, wrapped: Mapping[Computation, str | None]) -> str | None:
-    """The kind of library kernel that an instruction launches, itself or through what it wraps."""
-    is_wrapper = instruction.opcode in ("fusion", "async-start", "call") and instruction.calls
-    return wrapped[instruction.calls[0]] if is_wrapper else _own_kind(instruction)
-
-
-def _wrapped_kinds(module: Module) -> dict[Computation, str | None]:
-    """Per computation, the first kind of library kernel that it launches."""
-    wrapped: dict[Computation, str | None] = {}
-    for computation in module.callees_first:
-        kinds = (_library_kind(each, wrapped) for each in computation.instructions)
-        wrapped[computation] = next(filter(None, kinds), None)
-    return wrapped
+def _launches(instruction: Instruction) -> bool:
+    is_empty = instruction.shape.size_bytes == 0 and instruction.opcode in ("fusion", "copy")
+    return not (is_free(instruction) or is_empty or kernels.is_marker(instruction.proto.custom_call_target))
 
 
 class Schedule:
-    """The instructions that a program runs, in order and by the kind of kernel that they launch.
-
-    A kind is a key of `LIBRARY_KINDS`, or the name of a kernel that XLA generated.
-    """
+    """The instructions that launch work, and the ways from one to the next through loops and branches."""
 
     def __init__(self, module: Module) -> None:
-        self.module = module
-        self.of_kind: dict[str, list[Instruction]] = defaultdict(list)
-        self._control_flow: dict[Computation, list[Instruction]] = defaultdict(list)
-        self._alike: dict[Hashable, list[Instruction]] = defaultdict(list)
-        self._positions: dict[Instruction, int] = {}
-        wrapped = _wrapped_kinds(module)
+        self._entry = module.entry
+        self._ways: dict[_Point, list[_Point]] = defaultdict(list)
+        self._launcher_at: dict[_Point, Launcher] = {}
+        self._after: dict[Launcher, _Point] = {}
+        self.by_name: dict[str, Launcher] = {}
+        points_of = functools.cache(lambda computation: [*module.in_order(computation), computation])
+        self._start: _Point = points_of(module.entry)[0]
         reached = {module.entry}
         for computation in reversed(module.callees_first):
-            for each in module.in_order(computation) if computation in reached else ():
-                self._positions[each] = len(self._positions)
+            for each, following in itertools.pairwise(
+                points_of(computation) if computation in reached else ()
+            ):
                 if each.opcode in CONTROL_FLOW:
-                    self._control_flow[computation].append(each)
                     reached.update(each.calls)
-                elif kind := _library_kind(each, wrapped):
-                    self.of_kind[kind].append(each)
-                else:
-                    self._alike[_code(each)].append(each)
-                    twin = _as_symbol(unwrapped(each).proto.metadata.deduplicated_name)
-                    for name in {kernel_name(each), twin} - {""}:
-                        self.of_kind[name].append(each)
+                    starts = self._ways[each] = [points_of(callee)[0] for callee in each.calls]
+                    for callee in each.calls:
+                        self._ways[callee] += [following, *(starts if each.opcode == "while" else ())]
+                    continue
+                self._ways[each] = [following]
+                if _launches(each):
+                    launcher = self._launcher_at[each] = Launcher(unwrapped(each))
+                    self._after[launcher] = following
+                    self.by_name[each.name] = self.by_name[launcher.name] = launcher
+        self.launchers = list(self._after)
+        self._authors = {symbol(name): each for name, each in self.by_name.items() if not each.is_custom_call}
 
-    def sharing(self, kernel: str) -> list[Instruction]:
-        """The instructions that may launch a generated kernel. XLA compiles those that are alike once."""
-        codes = dict.fromkeys(map(_code, self.of_kind.get(kernel, [])))
-        return [each for code in codes for each in self._alike[code]]
+    def kernel(self, name: str) -> Kernel:
+        """What a kernel's name says. The further kernels of one instruction end in `__1` and so on."""
+        name = name.removesuffix(".kd")
+        if author := self._authors.get(name) or self._authors.get(re.sub(r"__\d+$", "", name)):
+            is_one_of_several = name not in self._authors or name.startswith("sort")
+            return Kernel("compute", author, Role.MAIN if is_one_of_several else Role.ONLY)
+        return Kernel.of_library(name)
 
-    def turn(
-        self, chosen: Collection[Instruction], most: int
-    ) -> tuple[Computation, list[Instruction]] | None:
-        """The innermost computation that runs all these instructions, and their order in one turn of it.
-
-        None where that order depends on the data, or is longer than `most`.
-        """
-        members = defaultdict(list)
-        for each in chosen:
-            members[each.computation].append(each)
-        orders: dict[Computation, list[Instruction]] = {}
-        for computation in self.module.callees_first:
-            order = orders[computation] = []
-            relevant = members[computation] + self._control_flow[computation]
-            for each in sorted(relevant, key=self._positions.__getitem__):
-                inner = [one for callee in each.calls for one in orders[callee]]
-                if each.opcode not in CONTROL_FLOW:
-                    order.append(each)
-                elif inner:
-                    times = self._times(each)
-                    if times is None or times * len(inner) > most:
-                        return None
-                    order += inner * times
-            if len(set(order)) == len(chosen):
-                return computation, order
-        return None
-
-    def _times(self, caller: Instruction) -> int | None:
-        """How often control flow runs its callee; None where the data decides."""
-        return 1 if caller.opcode == "call" else self.module.trip_count(caller)
-
-
-def unwrapped(instruction: Instruction) -> Instruction:
-    """What an async start runs, or else the instruction itself."""
-    is_wrapper = instruction.opcode == "async-start" and instruction.calls
-    return (instruction.calls[0].root if is_wrapper else None) or instruction
-
-
-def _as_symbol(name: str) -> str:
-    return re.sub(r"\W", "_", name)
-
-
-def kernel_name(instruction: Instruction) -> str:
-    """The name that XLA gives the kernel that it generates for this instruction."""
-    return _as_symbol(unwrapped(instruction).name)
-
-
-def _code(instruction: Instruction) -> Hashable:
-    """A key that is equal for fusions that could share a kernel."""
-    return tuple((each.opcode, id(each.shape)) for each in unwrapped(instruction).fused) or instruction
+    def successors(self, launcher: Launcher | None, among: Collection[Launcher]) -> dict[Launcher, int]:
+        """Those `among` these that may launch next, or first, with a penalty for what is passed over."""
+        found: dict[Launcher, int] = {}
+        tie_break, seen = itertools.count(1), set[_Point]()
+        waiting = [(0, 0, self._after[launcher] if launcher else self._start)]
+        while waiting:
+            penalty, _, point = heapq.heappop(waiting)
+            if point in seen or penalty > _MOST_PENALTY_BETWEEN:
+                continue
+            seen.add(point)
+            ways, here = self._ways[point], self._launcher_at.get(point)
+            if here and here in among:
+                found[here] = penalty
+                if here.silence is None:
+                    continue
+                penalty += here.silence
+            elif point is self._entry:
+                ways, penalty = [self._start], penalty + _NEW_RUN_PENALTY
+            for way in ways:
+                heapq.heappush(waiting, (penalty, next(tie_break), way))
+        return found

@@ -8,6 +8,7 @@ import polars as pl
 
 from xprof_frames import names
 from xprof_frames.arrays import Array
+from xprof_frames.formats.space import Problem
 from xprof_frames.model import event_data, executions, layout, stat_columns
 from xprof_frames.model.executions import Ops
 from xprof_frames.model.layout import BACKENDS
@@ -119,6 +120,10 @@ class Backend:
         """
         is_spanned = pl.col("line_kind").is_in(["ops", "steps"]) & (pl.col("core_type") == self.core_type)
         return event_data.extents(shard, is_spanned, layout.device_times)
+
+    def problems(self, shard: Shard) -> list[tuple[int, Problem]]:
+        """What keeps its ops from being all that they could be, by `host_key`."""
+        return []
 
     def host_events(self, shard: Shard) -> Array:
         """The events on the hosts' threads that are this backend's ops, and not the host's own work."""

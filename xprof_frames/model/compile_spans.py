@@ -47,6 +47,11 @@ def _events(shard: Shard, patterns: dict[str, str]) -> pl.DataFrame:
     return _with_threads(shard, event_data.thread_events(shard, *wanted)).with_columns(role=role)
 
 
+def in_compiler(shard: Shard) -> pl.DataFrame:
+    """The events in which XLA compiles. They may nest."""
+    return _events(shard, {name: _COMPILING[name] for name in ("backend", "xla")})
+
+
 def _with_threads(shard: Shard, spans: pl.DataFrame) -> pl.DataFrame:
     lines = pl.Series(shard.space.line_of(spans["event_id"].to_numpy()))
     return spans.with_columns(thread=layout.lines(shard)["line_id"].gather(lines))

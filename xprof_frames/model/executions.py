@@ -30,6 +30,8 @@ DEFINITIONS = pl.Schema(
         "launch_op": pl.String,
         **costs.COLUMNS,
         **activity.COLUMNS,
+        "is_unplaced": pl.Boolean,  # a kernel of a graph, whose instruction is not known
+        "is_mid_run": pl.Boolean,  # a kernel of a graph, with which no run of its program can begin
         "is_counted": pl.Boolean,  # in the OpMetricsDb that is not `complete`; true unless given
         "is_corrected": pl.Boolean,  # that database describes it by its `hlo_op` alone, and `ops` does not
     }

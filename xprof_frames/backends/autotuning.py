@@ -1,0 +1,41 @@
+"""The kernels that XLA tries out while it compiles. They belong to the compilation, and are no ops."""
+
+import numpy as np
+import polars as pl
+
+from xprof_frames import intervals
+from xprof_frames.arrays import Array
+from xprof_frames.hlo import programs
+from xprof_frames.model import compile_spans, event_data, layout
+from xprof_frames.model.shard import Shard, remembered
+from xprof_frames.names import COPY_KERNEL
+
+
+@remembered
+def trials(shard: Shard) -> Array:
+    """The kernels that were launched during a compilation, by its thread or by its helpers.
+
+    A helper launches at no other time, and more than the copies of a loader. No trial is of a program that
+    the trace carries.
+    """
+    kernels = layout.events_of(shard, "GPU", "ops")
+    if not len(kernels) or not (compiling := compile_spans.in_compiler(shard)).height:
+        return np.empty(0, np.int64)
+
+    def described(rows: Array) -> pl.DataFrame:
+        found = event_data.spans(shard, rows).with_columns(event_data.stored_names(shard, rows))
+        return event_data.with_stats(shard, found, correlation_id=pl.UInt64, program_id=pl.UInt64)
+
+    rows = event_data.on_threads(shard, "correlation_id")
+    launches = described(rows).with_columns(line=shard.space.line_of(rows))
+    compiling = compiling.with_columns(line=shard.space.line_of(compiling["event_id"].to_numpy()))
+    on_host, on_thread = (
+        intervals.containing(launches, compiling, by)["event_id_right"].is_not_null()
+        for by in ("host_key", "line")
+    )
+    launches = launches.with_columns(on_host=on_host, on_thread=on_thread)
+    is_helper = pl.col("on_host").all() & ~pl.col("name").str.contains(COPY_KERNEL).all()
+    launches = launches.filter(pl.col("on_thread") | is_helper.over("line"))
+    carried = programs.identify(shard, programs.entry_rows(shard))
+    tried = described(kernels).join(launches, on=["host_key", "correlation_id"], how="semi")
+    return tried.join(carried, on=["host_key", "program_id"], how="anti")["event_id"].sort().to_numpy()

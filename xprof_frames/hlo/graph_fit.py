@@ -1,0 +1,140 @@
+"""Laying the kernels of a CUDA or HIP graph along the program's schedule.
+
+    kernels    convert_1  Memset  nvjet  splitKreduce  convert_1  memcpy128
+    schedule   convert.1  custom-call.4 ─────────────  convert.2  copy.7
+
+Each way to lay them has a penalty for what is unusual in it, such as a call that launches nothing. A kernel
+gets an instruction only if all the ways with the least penalty agree on it.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from xprof_frames.hlo.launchers import Kernel, Launcher, Role
+from xprof_frames.hlo.schedule import Schedule
+
+# How far an instruction has come: it has launched only fills and copies, also helpers, or its main kernel.
+_SET_UP, _HELPED, _DONE = range(3)
+# For a kernel's role and each stage, the penalty and the next stage. None where that cannot be.
+_MOVES: dict[Role, tuple[tuple[int, int] | None, ...]] = {
+    Role.ONLY: ((0, _DONE), (0, _DONE), None),
+    Role.MAIN: ((0, _DONE), (0, _DONE), (1, _DONE)),
+    Role.HELPER: ((1, _HELPED), (1, _HELPED), (1, _DONE)),
+    Role.STRANGER: ((2, _HELPED), (2, _HELPED), (2, _DONE)),
+    Role.SETUP: ((0, _SET_UP), (1, _HELPED), (1, _DONE)),
+    Role.FINISH: (None, (0, _HELPED), (0, _DONE)),
+}
+_MOST_BEHIND = 12  # Ways with this much more penalty than the best are given up, which bounds the work.
+
+_State = tuple[Launcher, int]  # an instruction and its stage
+_Way = tuple[_State | None, bool]  # the state before, and whether the kernel starts an execution
+_Seen = Kernel | Launcher  # a kernel, or the instruction that its event names
+_Named = tuple[tuple[str, str | None], ...]  # kernels by their name, and their op where the event has one
+
+
+class Place(NamedTuple):
+    instruction: str
+    starts_execution: bool
+    starts_run: bool  # whether a run of the program may begin with this instruction
+
+
+def _role(launcher: Launcher, seen: _Seen) -> Role | None:
+    if isinstance(seen, Launcher):
+        return Role.MAIN if seen is launcher else None
+    return launcher.role(seen)
+
+
+def _fit(schedule: Schedule, kernels: Sequence[_Seen], among: set[Launcher]) -> list[Place | None] | None:
+    """The place of each kernel, where that is clear. None if they do not fit the schedule in any way."""
+    successors = functools.cache(lambda launcher: schedule.successors(launcher, among).items())
+
+    def options(penalties: dict[_State, int]) -> Iterator[tuple[_State, int, _Way]]:
+        """Who may launch the next kernel. The first may belong to any instruction, at any stage."""
+        if not penalties:
+            for launcher in among:
+                yield (launcher, _SET_UP), 0, (None, True)
+                yield (launcher, _DONE), 0, (None, True)
+        for state, penalty in penalties.items():
+            yield state, penalty, (state, False)
+            launcher, stage = state
+            if stage == _SET_UP:
+                if launcher.silence is None:
+                    continue
+                penalty += launcher.silence + 1
+            for following, between in successors(launcher):
+                yield (following, _SET_UP), penalty + between, (state, True)
+
+    penalties: dict[_State, int] = {}
+    best_ways: list[dict[_State, list[_Way]]] = []
+    for kernel in kernels:
+        reached: dict[_State, int] = {}
+        ways: dict[_State, list[_Way]] = {}
+        for (launcher, stage), penalty, way in options(penalties):
+            if (role := _role(launcher, kernel)) and (move := _MOVES[role][stage]):
+                state, total = (launcher, move[1]), penalty + move[0]
+                if total < reached.get(state, total + 1):
+                    reached[state], ways[state] = total, []
+                if total == reached[state]:
+                    ways[state].append(way)
+        if not reached:
+            return None
+        most = min(reached.values()) + _MOST_BEHIND
+        penalties = {state: penalty for state, penalty in reached.items() if penalty <= most}
+        best_ways.append(ways)
+
+    least, firsts = min(penalties.values(), default=0), dict(successors(None))
+    states = {state for state, penalty in penalties.items() if penalty == least}
+    places: list[Place | None] = []
+    for ways in reversed(best_ways):
+        (launcher, *others), taken = (
+            {each for each, _ in states},
+            [way for each in states for way in ways[each]],
+        )
+        starts = all(starts for _, starts in taken)
+        places.append(None if others else Place(launcher.name, starts, launcher in firsts))
+        states = {before for before, _ in taken if before}
+    return places[::-1]
+
+
+def _fit_by_lane(schedule: Schedule, kernels: Sequence[_Seen]) -> list[Place | None] | None:
+    """`_fit` for collectives, copies and the rest, each on their own, since a graph may overlap them."""
+    generated = {each.author.code for each in kernels if isinstance(each, Kernel) and each.author}
+
+    def lane(seen: _Seen) -> str:
+        if isinstance(seen, Kernel):
+            return seen.lane
+        if seen.collective:
+            return "collective"
+        return "copy" if seen.may_copy and seen.code not in generated else "compute"
+
+    places: list[Place | None] = [None] * len(kernels)
+    for name in dict.fromkeys(map(lane, kernels)):
+        positions = [n for n, each in enumerate(kernels) if lane(each) == name]
+        among = {each for each in schedule.launchers if lane(each) == name}
+        found = _fit(schedule, [kernels[n] for n in positions], among)
+        if not found and name == "compute":  # Then nothing vouches for this being the graph's program.
+            return None
+        for position, place in zip(positions, found or (), strict=False):
+            places[position] = place
+    return places
+
+
+def places(schedule: Schedule, before: _Named, own: _Named, after: _Named) -> Sequence[Place | None]:
+    """The places of a graph's `own` kernels.
+
+    The kernels around them tell apart graphs that look alike, such as those of two layers. They are left out
+    if they do not fit, since the trace may have lost what lay between.
+    """
+    kernel = functools.cache(schedule.kernel)
+
+    def context(kernels: _Named) -> list[_Seen]:
+        """Without the ops that launch nothing by the schedule, such as a loop that copies its test."""
+        return list(filter(None, (schedule.by_name.get(op) if op else kernel(name) for name, op in kernels)))
+
+    inside = [schedule.by_name.get(op or "") or kernel(name) for name, op in own]
+    for earlier, later in ((context(before), context(after)), ([], [])):
+        window = [*earlier, *inside, *later]
+        if found := _fit(schedule, window, set(schedule.launchers)) or _fit_by_lane(schedule, window):
+            return found[len(earlier) :][: len(inside)]
+    return [None] * len(inside)
