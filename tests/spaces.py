@@ -16,7 +16,7 @@ from xprof_frames.proto.xplane_pb2 import XPlane, XSpace
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 SHARED = ROOT.parent / "shared" / "profiles"
-SAMPLES = sorted((ROOT / "xprof_frames" / "samples").glob("*/*.gz"))
+H100_SAMPLE, *SAMPLES = sorted((ROOT / "xprof_frames" / "samples").glob("*/*.gz"))
 REAL = sorted(SHARED.glob("*.xplane.pb*"))
 TABLES = [
     "events",
@@ -31,6 +31,7 @@ TABLES = [
     "module_runs",
     "transfers",
     "states",
+    "counters",
 ]
 ANSWERS = [
     "op_metrics",
@@ -62,8 +63,8 @@ ANSWERS = [
 
 every_profile = pytest.mark.parametrize(
     "path",
-    [*SAMPLES, *REAL],
-    ids=lambda path: path.parent.name if path in SAMPLES else path.name.split(".")[0],
+    [H100_SAMPLE, *SAMPLES, *REAL],
+    ids=lambda path: path.parent.name if path not in REAL else path.name.split(".")[0],
 )
 # Older ones record no ops on a CPU, and do not know groups over a mesh.
 needs_new_jax = pytest.mark.skipif(
@@ -79,6 +80,12 @@ def real(name):
 def shared(path):
     found = SHARED.parent / path
     return found if found.exists() else pytest.skip("the public profiles are not at hand")
+
+
+def h100(name):
+    """A real capture of known truth. A few are in this repository."""
+    own = H100_SAMPLE if name == "lm_base" else DATA / "h100" / name
+    return own if own.exists() else shared(f"h100/{name}")
 
 
 class Ref(str):

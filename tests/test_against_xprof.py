@@ -42,11 +42,13 @@ def assert_equal(*sources):
     ).item()
     assert (
         oracle.differences(
-            found.op_metrics_db(), theirs.device_op_metrics_db, GPU_ESTIMATES if is_estimated else ()
+            found.op_metrics_db(complete=False),
+            theirs.device_op_metrics_db,
+            GPU_ESTIMATES if is_estimated else (),
         )
         == {}
     )
-    assert oracle.differences(found.op_metrics_db("host"), theirs.host_op_metrics_db) == {}
+    assert oracle.differences(found.op_metrics_db("host", complete=False), theirs.host_op_metrics_db) == {}
 
 
 @every_profile
@@ -56,7 +58,7 @@ def test_both_databases_are_equal_field_by_field(path):
 
 def test_the_comparison_can_fail():
     path = spaces.SAMPLES[2]
-    db = xf.read(path).op_metrics_db()
+    db = xf.read(path).op_metrics_db(complete=False)
     next(each for each in db.metrics_db if each.children.metrics_db).children.metrics_db[0].occurrences += 1
     assert len(oracle.differences(db, oracle.op_stats(path).device_op_metrics_db)) == 1
 
@@ -173,7 +175,7 @@ def test_children_listed_in_the_metadata():
 def both(side, *planes, **options):
     data = space(*planes)
     databases = (
-        xf.read(data).op_metrics_db(side, **options),
+        xf.read(data).op_metrics_db(side, **{"complete": False} | options),
         getattr(oracle.op_stats(data), f"{side}_op_metrics_db"),
     )
     return [{each.name: each for each in db.metrics_db if each.name != "IDLE"} for db in databases]

@@ -221,7 +221,7 @@ def test_hosts_give_a_program_once_unless_it_differs():
     assert rows(xf.read(hosts, as_run="job").peak_memory(), "host", "program_id", "peak_bytes", "ran") == [
         ("a", 1, LASTING + 6048, True),
         ("a", 2, LASTING + 6048, False),
-        ("c", 2, LASTING, False),
+        ("c", 1, LASTING, True),
     ]
 
 

@@ -101,7 +101,9 @@ def test_each_answer_prints_rows_or_says_why_not(command, run, store):
 
 def test_formats_hold_every_row_and_column(run, tmp_path):
     expected = xf.example().steps()
-    assert pl.read_csv(io.StringIO(run("steps", "--example", "--format", "csv")[1])).equals(expected)
+    assert pl.read_csv(
+        io.StringIO(run("steps", "--example", "--format", "csv")[1]), schema=expected.schema
+    ).equals(expected)
     assert json.loads(run("steps", "--format", "json", "--example")[1]) == expected.to_dicts()
     run("steps", "--example", "-o", tmp_path / "a.parquet")
     assert pl.read_parquet(tmp_path / "a.parquet").equals(expected)

@@ -13,7 +13,8 @@ from jaxlib import xla_client
 import xprof_frames as xf
 from tests import oracle, spaces
 from tests.spaces import event, gpu, profile, programs, rows
-from tools.builder import xla
+from tools.builder import hlo_proto, xla
+from xprof_frames.proto.hlo_pb2 import HloProto
 
 HELPERS = """HloModule m
 add { a = f32[] parameter(0)
@@ -133,6 +134,8 @@ def test_convolutions_count_each_product_with_the_image(stride, pad, holes, spre
     image, kernel, output = "f32[2,9,4]", "f32[3,4,5]", f"f32[2,{length},5]"
     window = f"window={{size=3 stride={stride} pad={pad}_{pad} lhs_dilate={holes} rhs_dilate={spread}}}, dim_labels=b0f_0io->b0f"
     assert cost(f"{output} convolution(x, y), {window}", image, kernel)[0] == expected
+    if holes == 1:  # cuDNN multiplies the padding too
+        expected = 2 * 2 * 4 * 5 * len(places)
     for name, result, operands in [
         ("Forward", output, (image, kernel)),
         ("BackwardInput", image, (output, kernel)),
@@ -288,3 +291,29 @@ def test_dot_fusions_equal_xprofs():
         if op.name.startswith("gemm_fusion")
     }
     assert ours == theirs != {}
+
+
+def test_a_fusion_reads_and_computes_only_what_it_slices():
+    text = """HloModule m
+    body { p = bf16[1000,8] parameter(0)
+      wide = f32[1000,8] convert(p)
+      top = f32[2,8] slice(wide), slice={[0:2], [0:8]}
+      bottom = f32[2,8] slice(wide), slice={[998:1000], [0:8]}
+      ROOT sum = f32[2,8] add(top, bottom) }
+    ENTRY e { ROOT it = f32[2,8] fusion(bf16[1000,8] parameter(0)), kind=kLoop, calls=body }"""
+    found = profile(programs({1: text})).hlo.filter(name="it")
+    assert rows(found, "flops", "bytes_accessed") == [(32 + 16, 32 * 2 + 16 * 4)]
+
+
+@pytest.mark.parametrize(
+    ("opcode", "flops"), [("mulhi", 4), ("exp2", 0), ("log2", 0), ("shuffle", 0), ("collective-reduce", 4)]
+)
+def test_the_newest_opcodes_have_costs(opcode, flops):
+    proto = HloProto.FromString(
+        hlo_proto("HloModule m\n ENTRY e { ROOT it = u32[4] negate(u32[4] parameter(0)) }")
+    )
+    proto.hlo_module.computations[0].instructions[-1].opcode = opcode
+    found = profile(
+        gpu([event("k", 0, 5, hlo_op="it", program_id=1)]), programs({1: proto.SerializeToString()})
+    )
+    assert rows(found.ops, "flops", "activity") == [(flops, "collective" if "-" in opcode else "compute")]

@@ -156,20 +156,19 @@ ENTRY e { x = f32[4,4] parameter(0)
 @pytest.mark.parametrize(
     ("kernels", "names"),
     [
-        ("G:nvjet G:nvjet G:neg", "b a neg"),
-        ("b:nvjet G:nvjet G:neg", "b a neg"),
-        ("G:ncclDevKernel_AllGather G:ncclDevKernel_SendRecv", "all sum"),
-        ("G:ncclDevKernel_Generic G:ncclDevKernel_AllGather", "sum all"),
-        ("G:nvjet G:nvjet G:nvjet G:neg", "G G G neg"),
-        ("G:nvjet G:nvjet G:nvjet G:nvjet G:neg", "G G G G neg"),
-        ("G:nvjet_1 G:nvjet_2 G:nvjet_2 G:nvjet_1", "G G G G"),
-        ("G:unknown G:Memset", "G G"),
+        ("G:nvjet G:ncclDevKernel_SendRecv G:nvjet G:ncclDevKernel_AllGather G:neg", "b sum a all neg"),
+        ("G:nvjet G:ncclDevKernel_Generic G:nvjet G:ncclDevKernel_Generic", "b sum a all"),
+        ("b:nvjet sum:ncclDevKernel_SendRecv G:nvjet", "b sum a"),
+        ("G:Memset G:nvjet G:splitKreduce sum:ncclDevKernel_SendRecv", "b b b sum"),
+        ("G:nvjet", "nvjet"),
+        ("G:unknown G:Memset", "unknown Memset"),
     ],
 )
-def test_a_graph_is_matched_only_where_it_fits_the_schedule(kernels, names):
-    kernels, names = (each.replace("G:", "command_buffer_1:").split() for each in (kernels, names))
-    found = profile(gpu(launched(*kernels)), programs({1: TWO_GEMMS}))
-    assert rows(found.ops, "name") == [("command_buffer_1" if each == "G" else each,) for each in names]
+def test_a_kernel_is_placed_only_where_the_schedule_leaves_one_choice(kernels, names):
+    found = profile(
+        gpu(launched(*kernels.replace("G:", "command_buffer_1:").split())), programs({1: TWO_GEMMS})
+    )
+    assert [name for (name,) in rows(found.ops, "name")] == names.split()
 
 
 @pytest.mark.parametrize(
@@ -198,15 +197,6 @@ def test_aggregated_kernels_cost_once_per_execution():
     assert rows(profile(gpu(kernels), programs({1: TWO_GEMMS})).ops, "flops") == [(0,), (3 * 16,)]
 
 
-def test_a_launch_that_was_cut_off_leaves_the_others_matched():
-    kernels = [
-        event("nvjet", 10 * n, 5, hlo_op="command_buffer", program_id=1, correlation_id=(n + 1) // 2)
-        for n in range(3)
-    ]
-    found = profile(gpu(kernels), programs({1: TWO_GEMMS}))
-    assert rows(found.ops, "name") == [("command_buffer",), ("b",), ("a",)]
-
-
 def test_fusions_that_are_alike_share_a_kernel():
     bodies = [f"body{n} {{ ROOT r{n} = f32[4] negate(f32[4] parameter(0)) }}" for n in range(3)]
     fusions = [f"fusion.{n} = f32[4] fusion(x), kind=kLoop, calls=body{n}" for n in range(3)]
@@ -227,19 +217,16 @@ ENTRY e { x = f32[4] parameter(0)
   ROOT abs.1 = f32[4] abs(command_buffer) }"""
 
 
-def test_frames_know_more_than_the_default_proto():
-    kernels = launched(
-        "command_buffer:neg_1", "command_buffer:unknown", "abs.1:abs_1", tf_op="XlaModule:", name="f/abs"
-    )
+def test_frames_know_more_than_xprofs_proto():
+    kernels = launched("command_buffer:neg_1", "abs.1:abs_1", tf_op="XlaModule:", name="f/abs")
     data = space(gpu(kernels), programs({1: CALLED}))
     found = xf.read(data)
     assert rows(found.ops, "name", "scope", "flops") == [
         ("neg.1", "f/inner", 4),
-        ("command_buffer", "f", None),
         ("abs.1", "f", 4),
     ]
     theirs = oracle.op_stats(data).device_op_metrics_db
-    assert oracle.differences(found.op_metrics_db(), theirs, GPU_ESTIMATES) == {}
+    assert oracle.differences(found.op_metrics_db(complete=False), theirs, GPU_ESTIMATES) == {}
     complete = {each.name: each.provenance for each in found.op_metrics_db(complete=True).metrics_db}
     assert (complete["neg.1"], complete["abs.1"]) == ("f/inner/neg:", "f/abs:")
 

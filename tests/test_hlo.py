@@ -206,7 +206,7 @@ def test_programs_are_parsed_once_and_only_when_needed(monkeypatch):
     assert len(parsed) == 2
 
 
-def test_command_buffer_kernels_are_matched_where_unambiguous():
+def test_a_graph_with_a_kernel_of_no_instruction_keeps_its_names():
     text = """HloModule m
     ENTRY e { x = f32[4] parameter(0)
       add.1 = f32[4] add(x, x)
@@ -219,7 +219,7 @@ def test_command_buffer_kernels_are_matched_where_unambiguous():
         for n, name in enumerate(["add_1", "neg_1", "abs_1", "other"])
     ]
     found = profile(gpu(kernels), programs({1: text}))
-    assert rows(found.ops, "name", "flops") == [("add.1", 4), *[("command_buffer", None)] * 3]
+    assert rows(found.ops, "name", "flops") == [(name, None) for name in ("add_1", "neg_1", "abs_1", "other")]
 
 
 def test_recorded_costs_win():

@@ -169,7 +169,7 @@ def test_what_is_left_out_gives_a_warning(monkeypatch):
     with pytest.warns(xf.XprofFramesWarning, match="not complete events"):
         xf.read(text([*EVENTS, {"ph": "B", "pid": 3, "tid": 3, "ts": 1, "name": "a"}]))
     assert "event_cap" not in kinds(xf.read(text()))
-    monkeypatch.setattr(json_trace, "EVENT_CAP", 6)
+    monkeypatch.setattr(json_trace, "EVENT_CAPS", (600, 6))
     with pytest.warns(xf.XprofFramesWarning, match="has 6 events.*cuts"):
         assert "event_cap" in kinds(xf.read(text()))
 

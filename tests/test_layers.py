@@ -10,6 +10,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import xprof_frames as xf
+from tests import spaces
 from tests.spaces import event, gpu, needs_new_jax, op, profile, rows, shared, space, threads, tpu
 
 BACK = "jit(f)/transpose(jvp(net))"
@@ -237,3 +238,8 @@ def test_a_real_attention_kernel_is_one_family():
     )
     attention = found.ops.filter(pl.col("name").str.starts_with("RPA")).group_by("family").len()
     assert attention.collect().rows() == [("RPA-bq_32-bkvp_32-p_128", 64)]
+
+
+def test_jaxs_own_calls_are_no_layers():
+    layers = xf.read(spaces.h100("lm_counters")).op_metrics("layer")["layer"].drop_nulls()
+    assert set(layers) == {"embed", "attention", "mlp", "head", "optimizer"}

@@ -4,7 +4,7 @@ import pytest
 
 import xprof_frames as xf
 from tests.loops import chip, loop
-from tests.spaces import event, profile, rows, shared, space, threads
+from tests.spaces import event, gpu, h100, profile, rows, shared, space, threads
 
 PARTS = ["compute_ps", "exposed_collective_ps", "exposed_copy_ps", "idle_ps"]
 
@@ -60,3 +60,22 @@ def test_the_cases(case, kind):
     assert kinds(found) == [kind]
     assert "INCOMPLETE" in found.summary()
     assert found.idle()["idle_share"].item() < 0.1
+
+
+def test_a_real_trace_that_lacks_six_of_its_ten_steps():
+    found = xf.read(h100("lm_dropped_events"))
+    assert "INCOMPLETE" in found.summary()
+    assert found.idle()["lost_ps"].item() == pytest.approx(6 * 25.7e9, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "host_ends_ms", "lost_ms"),
+    [([0, 1, 2, 3], 50, 0), ([0, 3], 50, 20), ([0, 1], 50, 30), ([0, 1], 25, 0)],
+    ids=["all there", "a hole", "the end", "still in the queue"],
+)
+def test_a_launch_with_no_work_is_lost_time(recorded, host_ends_ms, lost_ms):
+    ms = 10**9
+    calls = [event("kernel", n, 1, correlation_id=n) for n in range(4)]
+    calls.append(event("cuStreamSynchronize", 10, host_ends_ms * ms - 10, correlation_id=9))
+    ran = [event("kernel", 10 * n * ms, 10 * ms, correlation_id=n) for n in recorded]
+    assert profile(gpu(ran), threads(calls)).idle()["lost_ps"].item() == lost_ms * ms

@@ -1,11 +1,13 @@
 """Rates, peaks and bounds, against planted shares, data sheets and XProf."""
 
+import json
+
 import polars as pl
 import pytest
 
 import xprof_frames as xf
 from tests import oracle, spaces
-from tests.spaces import event, gpu, ignore_warnings, lookup, op, profile, programs, rows, space, tpu
+from tests.spaces import event, gpu, h100, ignore_warnings, lookup, op, profile, programs, rows, space, tpu
 from tools.synthetic_costs import GEMM_SIZE, OP_PS, TPU_PEAKS, gpu_profile, tpu_profile
 
 pytestmark = ignore_warnings
@@ -156,10 +158,7 @@ def peaks(source):
 @pytest.mark.parametrize(
     ("vendor", "version", "name"),
     [
-        *(
-            ("Nvidia", each, None)
-            for each in "2.0 3.0 3.5 5.0 5.2 6.0 6.1 7.0 7.5 8.0 8.6 8.9 9.0 10.0 10.3".split()
-        ),
+        *(("Nvidia", each, None) for each in "2.0 3.0 3.5 5.0 5.2 6.0 6.1 7.0 7.5 8.0 8.6 8.9".split()),
         *(("AMD", each, None) for each in ("9.4", "9.5")),
         *(("AMD", "9.0", each) for each in ("gfx908", "gfx90a")),
     ],
@@ -198,7 +197,7 @@ def test_only_a_halved_bandwidth_is_doubled(device, recorded, expected):
     assert peaks(gpu_profile(*device, memory_bandwidth=recorded * 10**9))[1] == expected * 1e9
 
 
-@pytest.mark.parametrize("device", [("Nvidia", 12, 0, None), ("AMD", 9, 0, "gfx906")])
+@pytest.mark.parametrize("device", [("Nvidia", 13, 0, None), ("AMD", 9, 0, "gfx906")])
 def test_an_unknown_gpu_gets_no_peak_of_another(device):
     found = xf.read(gpu_profile(*device[:3], gpu_device_name=device[3])).roofline()
     assert rows(found, "peak_flops_per_s", "bound", "note") == [
@@ -209,9 +208,18 @@ def test_an_unknown_gpu_gets_no_peak_of_another(device):
 @pytest.mark.parametrize(
     ("device", "per_cycle"),
     [
-        (("Nvidia", 9, 0), {"f8e4m3fn_f8e5m2": 8192, "s8_s8": 8192, "s8_bf16": 4096, "f32_f32": 4096}),
+        (
+            ("Nvidia", 9, 0),
+            {
+                "f8e4m3fn_f8e5m2": 8192 * 0.924,
+                "s8_bf16": 4096 * 0.924,
+                "f32_f32": 2048 * 0.924,
+                "f64_f64": 256,
+            },
+        ),
         (("Nvidia", 8, 0), {"f8e5m2_f8e5m2": 2048, "u8_s4": 4096, "s16_s16": 2048}),
-        (("Nvidia", 10, 3), {"s8_s8": 512, "f8e4m3fn_f8e4m3fn": 16384}),
+        (("Nvidia", 10, 3), {"s8_s8": 512 * 0.934, "f8e4m3fn_f8e4m3fn": 16384 * 0.934}),
+        (("Nvidia", 7, 0), {"f32_f32": 128}),
         (("AMD", 9, 5), {"f4e2m1fn_f4e2m1fn": 16384, "f4e2m1fn_f8e4m3fn": 8192}),
     ],
 )
@@ -233,7 +241,9 @@ def test_a_fusion_takes_the_type_of_the_product_inside():
     device = gpu(
         [event("k", 0, 9, hlo_op="it", program_id=1)], compute_cap_major=9, core_count=1, clock_rate=1
     )
-    assert profile(device, programs({1: text})).roofline()["peak_flops_per_s"].item() == 8192e3
+    assert profile(device, programs({1: text})).roofline()["peak_flops_per_s"].item() == pytest.approx(
+        8192e3 * 0.924
+    )
 
 
 @pytest.mark.parametrize("stated", [0.0, -1.0, float("nan"), float("inf")])
@@ -250,7 +260,7 @@ def test_an_idle_gpu_does_not_lend_its_peak_to_a_busy_one():
 
     found = profile(card(0, "display", 5), card(1, "H100", 9, event("k", 0, 9, hlo_op="a", flops=1)))
     assert found.runs["hardware"].item() == "H100"
-    assert found.roofline()["peak_flops_per_s"].item() == 4096e3
+    assert found.roofline()["peak_flops_per_s"].item() == pytest.approx(4096e3 * 0.924)
 
 
 def test_each_host_counts_against_its_own_peaks():
@@ -259,3 +269,71 @@ def test_each_host_counts_against_its_own_peaks():
         for peak in (1.0, 2.0)
     ]
     assert xf.read(hosts, as_run="r").roofline("host")["flops_share"].to_list() == pytest.approx([0.5, 0.25])
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "cores", "mhz", "teraflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", (9, 0), 132, 1980, 989.4),
+        ("NVIDIA H100 PCIe", (9, 0), 114, 1755, 756),
+        ("NVIDIA B200", (10, 0), 148, 1965, 2250),
+        ("NVIDIA RTX A6000", (8, 6), 84, 1800, 154.8),
+        ("NVIDIA GeForce RTX 3090", (8, 6), 82, 1695, 71),
+        ("NVIDIA GeForce RTX 4090", (8, 9), 128, 2520, 165.2),
+        ("NVIDIA GeForce RTX 5090", (12, 0), 170, 2407, 209.5),
+    ],
+)
+def test_the_16_bit_peak_is_the_data_sheets(name, capability, cores, mhz, teraflops):
+    stats = dict(zip(["compute_cap_major", "compute_cap_minor"], capability, strict=True))
+    source = space(
+        gpu(
+            [event("k", 0, 9, hlo_op="a", flops=1)],
+            gpu_device_name=name,
+            core_count=cores,
+            clock_rate=mhz * 1000,
+            **stats,
+        )
+    )
+    assert peaks(source)[0] == pytest.approx(teraflops * 1e12, rel=0.015)
+
+
+@pytest.mark.parametrize(
+    ("options", "per_cycle"),
+    [
+        ("", 1024),
+        (", operand_precision={highest,highest}", 128),
+        (", algorithm=dot_bf16_bf16_f32_x3", 2048 / 3),
+        (", algorithm=dot_f32_f32_f32", 128),
+    ],
+)
+def test_the_precision_of_a_product_chooses_its_peak(options, per_cycle):
+    text = f"""HloModule m
+    ENTRY e {{ x = f32[8,8] parameter(0)
+      ROOT it = f32[8,8] dot(x, x), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}{options} }}"""
+    device = gpu(
+        [event("k", 0, 9, hlo_op="it", program_id=1)], compute_cap_major=8, core_count=1, clock_rate=1
+    )
+    assert profile(device, programs({1: text})).roofline()["peak_flops_per_s"].item() == pytest.approx(
+        per_cycle * 1e3
+    )
+
+
+def test_a_tpu_that_states_no_peaks_has_those_of_its_kind():
+    device = tpu(op("a", 0, 1000, meta={"flops": 500}), device_type_string="TPU v5 Lite")
+    assert peaks(space(device)) == (197e12, 0.82e12)
+
+
+def test_real_kernels_have_their_costs_and_come_close_to_their_peaks():
+    found = xf.read(h100("kernels"))
+    metrics, shares = found.op_metrics("module"), lookup(found.roofline("module"), "module", "flops_share")
+    for name, facts in json.loads((spaces.DATA / "h100" / "kernels.json").read_text()).items():
+        ours = row(metrics, module=f"jit_{name}")
+        for fact, column in (("flops", "flops"), ("bytes", "bytes_accessed")):
+            assert fact not in facts or ours[column] == pytest.approx(5 * facts[fact], rel=0.02), name
+        assert not name.startswith("matmul") or 0.7 < shares[f"jit_{name}"] < 1, name
+
+
+def test_no_op_of_a_real_model_passes_its_peak():
+    found = xf.example("h100_gpt")
+    assert rows(found.roofline().filter(pl.col("peak_share") > 1.5), "name") == []
+    assert "of a 16-bit peak of 989 TFLOP/s" in found.summary()

@@ -343,7 +343,13 @@ def test_a_cache_of_other_rules_or_columns_is_computed_again(change, tmp_path, o
 
 
 # Add a line for each new RULES_VERSION. Change one only if the samples were made again.
-DIGEST_OF_RULES = {1: "31fbdd5a43804618", 2: "243e62323a4f973d", 3: "ed43e0c5d2db2ff4", 4: "ed43e0c5d2db2ff4"}
+DIGEST_OF_RULES = {
+    1: "31fbdd5a43804618",
+    2: "243e62323a4f973d",
+    3: "ed43e0c5d2db2ff4",
+    4: "ed43e0c5d2db2ff4",
+    5: "b43fd5d2483a3af5",
+}
 
 
 def test_a_changed_rule_comes_with_a_new_version(tmp_path):

@@ -155,7 +155,7 @@ def test_a_given_cost_counts_once_for_the_kernels_of_an_execution():
 def test_a_tpu_kernels_bytes_come_from_its_shapes_and_stay_out_of_the_default_proto():
     found, size = profile(tpu(kernel())), 2 * 8 * 128 + 2 * 8 * 64 + 4 * 64 * 128
     assert rows(found.ops, "flops", "bytes_accessed", "cost_source") == [(None, size, "estimate")]
-    assert found.op_metrics_db().metrics_db[0].bytes_accessed == 0
+    assert found.op_metrics_db(complete=False).metrics_db[0].bytes_accessed == 0
     assert found.op_metrics_db(complete=True).metrics_db[0].bytes_accessed == size
 
 

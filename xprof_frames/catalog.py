@@ -8,7 +8,7 @@ from xprof_frames.answers import buffers, calls, diff, diff_memory, transfers
 from xprof_frames.answers.answer import ANSWERS
 from xprof_frames.hlo.edges import HLO_EDGES
 from xprof_frames.hlo.instructions import HLO
-from xprof_frames.model import checks, events, ops, structure, timeline_tables
+from xprof_frames.model import checks, counters, events, ops, structure, timeline_tables
 from xprof_frames.store.statuses import CONVERSION, STORE_CHECK
 
 __all__ = ["ANSWERS", "EVERYTHING", "IN_SQL", "TABLES"]
@@ -22,6 +22,7 @@ TABLES = [
     timeline_tables.MODULE_RUNS,
     transfers.TRANSFERS,
     timeline_tables.STATES,
+    counters.COUNTERS,
     structure.STATS,
     structure.PLANES,
     structure.LINES,

@@ -103,6 +103,17 @@ class Profile:
         return self._rows(timeline_tables.STATES, timeline_tables.state_rows)
 
     @property
+    def counters(self) -> pl.LazyFrame:
+        """Every sample of a GPU's hardware counters, where the capture asked for them.
+
+        >>> xf.example().counters.collect().columns
+        ['run', 'host', 'device', 'counter', 'time_ps', 'value']
+        """
+        from xprof_frames.model import counters
+
+        return self._rows(counters.COUNTERS, counters.samples)
+
+    @property
     def stats(self) -> pl.LazyFrame:
         """Every stat of every plane, metadata entry and event, as stored.
 
@@ -290,13 +301,13 @@ class Profile:
         return self._answer("op_metrics", by, side, depth, tag_schema(self._hosts).names())
 
     def op_metrics_db(
-        self, side: str = "device", *, complete: bool = False, estimate_costs: bool = True
+        self, side: str = "device", *, complete: bool = True, estimate_costs: bool = True
     ) -> OpMetricsDb:
-        """One run's OpMetricsDb, which can stand in for XProf's.
+        """One run's OpMetricsDb, with all its ops.
 
         Args:
             side: `"device"` or `"host"`.
-            complete: Add the ops that XProf leaves out, such as XLA:CPU ops and unnamed kernels.
+            complete: False gives XProf's own, which counts CUDA graphs and XLA:CPU ops as idle.
             estimate_costs: Include FLOPs and bytes that are derived from HLO.
 
         >>> db = xf.example().op_metrics_db()
@@ -644,6 +655,16 @@ class Profile:
         from xprof_frames.edit import edits
 
         return self._with(map(edits.with_flows, self._singly()))
+
+    def with_instructions(self) -> Profile:
+        """Write each graph kernel's instruction into its `hlo_op`, so that XProf shows the ops.
+
+        >>> xf.example("h100_gpt").with_instructions().sql("select count(distinct hlo_op) from events").item()
+        227
+        """
+        from xprof_frames.edit import edits
+
+        return self._with(map(edits.with_instructions, self._singly()))
 
     def with_hlo(self, source: dumps.HloSource, *, program_id: int | None = None) -> Profile:
         """Add HLO protos: a file, an XLA dump folder, bytes or a message. A program that is present stays.

@@ -25,7 +25,7 @@ from xprof_frames.model.host import Host, by_run
 from xprof_frames.model.idle_rules import CAUSES
 from xprof_frames.model.shard import Shard
 from xprof_frames.shortening import shorten_apart
-from xprof_frames.units import bytes_text, printable, shorten, text_table, time_text
+from xprof_frames.units import bytes_text, cell_text, printable, shorten, text_table, time_text
 
 _WIDTH, _MOST_RUNS, _MOST_OPS, _MOST_FINDINGS = 100, 25, 5, 4
 _PARTS = [name.removesuffix("_ps") for name in states.PARTS]
@@ -83,7 +83,9 @@ def _time_lines(run: _Figures) -> _Lines:
     ]:
         yield "Idle for", ", ".join(notable)
     if run["mfu"] is not None:
-        yield "Utilization", f"MFU {run['mfu']:.1%}, with a cost for {run['coverage']:.0%} of the op time"
+        peak = cell_text("peak_flops_per_s", run["peak_flops_per_s"])
+        covered = f"with a cost for {run['coverage']:.0%} of the op time"
+        yield "Utilization", f"MFU {run['mfu']:.1%} of a 16-bit peak of {peak}, {covered}"
 
 
 def _memory_lines(run: _Figures, programs: pl.DataFrame) -> _Lines:
@@ -140,6 +142,11 @@ def _op_lines(parts: pl.DataFrame) -> _Lines:
         )
 
     yield "Categories", f"{largest('category', 3)} of the op time"
+    if unplaced := parts.filter("is_unplaced")["share"].sum():
+        yield (
+            "Categories",
+            f"{unplaced:.1%} is kernels of graphs with no known instruction; see `diagnostics`",
+        )
     if (parts["phase"] == "backward").any():
         yield "Phases", largest("phase", 4)
     top = _top_ops(parts)
@@ -219,7 +226,7 @@ def plan_of_one_run(unread: pl.DataFrame) -> Plan:
         trouble=completeness.plan(unread),
         untraced=PerShard(idle.untraced),
         filtered=PerShard(_filtered_hosts),
-        ops=described(op_metrics.plan(["family", "category", "layer", "phase"])),
+        ops=described(op_metrics.plan(["family", "category", "layer", "phase", "is_unplaced"])),
     )
     return Combined(_frame, Combined(_of_run, found))
 

@@ -4,11 +4,13 @@ import functools
 
 import polars as pl
 
+from xprof_frames import intervals
 from xprof_frames.answers.answer import Answer
 from xprof_frames.answers.runner import PerShard, Plan
+from xprof_frames.backends import autotuning
 from xprof_frames.hlo import programs, signatures
 from xprof_frames.hlo.module import Module
-from xprof_frames.model import compile_spans, module_runs, step_marks
+from xprof_frames.model import carried, compile_spans, event_data, module_runs, step_marks
 from xprof_frames.model.compile_spans import function_of, key_of
 from xprof_frames.model.schema import Table, flag, integer, shared, text
 from xprof_frames.model.shard import Shard
@@ -34,6 +36,8 @@ COMPILATIONS = Table(
     outcome=text("`compiled`, `cache_hit`, or without the Python tracer `probable_cache_hit`."),
     is_builtin=flag("Whether the name is that of one of JAX's own small functions, such as `add`."),
     **shared("program_id", "event_id"),
+    trial_kernels=integer("The kernels that the autotuner tried on a GPU meanwhile. They are no `ops`."),
+    trial_time_ps=integer("Their time on the device."),
 )
 _BUILTINS = """
     abs absolute add arange argmax argmin argsort array_equal astype atleast_1d atleast_2d bitwise_and
@@ -55,7 +59,9 @@ _LARGEST_COUNTED_ID = 2**31  # CPUs and GPUs count their programs, and TPUs hash
 
 def _carried(shard: Shard) -> pl.DataFrame:
     """The `host_key`, `program_id` and function `key` of each program in the metadata planes."""
-    found = programs.identify(shard, programs.entry_rows(shard)).unique()
+    found = carried.with_ids(
+        carried.identify(shard, carried.entry_rows(shard)).unique(), carried.run_ids(shard)
+    )
     return found.select(pl.col("host_key").cast(pl.UInt32), "program_id", key=_MODULE_KEY)
 
 
@@ -83,18 +89,18 @@ def _with_programs(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.
         from_last=pl.int_range(pl.len()).reverse().over(_FUNCTION),
         count=pl.len().over(_FUNCTION),
     )
-    carried = (
+    known = (
         _carried(shard).filter(pl.col("program_id") < _LARGEST_COUNTED_ID).sort("program_id", descending=True)
     )
-    carried = carried.select(*_FUNCTION, counted="program_id")
-    carried = carried.with_columns(
+    known = known.select(*_FUNCTION, counted="program_id")
+    known = known.with_columns(
         from_last=pl.int_range(pl.len()).over(_FUNCTION), carried=pl.len().over(_FUNCTION)
     )
     # The ops of a program from the cache keep the id that it had when it was compiled.
     is_new = pl.col("outcome") == "compiled"
     agrees = (pl.col("counted") == pl.when(is_new).then("program_id")).all().over(_FUNCTION)
     counted = pl.when(is_new, agrees, pl.col("carried") >= pl.col("count")).then("counted")
-    found = found.join(carried, on=[*_FUNCTION, "from_last"], how="left", maintain_order="left")
+    found = found.join(known, on=[*_FUNCTION, "from_last"], how="left", maintain_order="left")
     return found.with_columns(program_id=pl.coalesce("program_id", counted))
 
 
@@ -142,11 +148,11 @@ def _with_history(found: pl.DataFrame, calls: pl.DataFrame, runs: pl.DataFrame) 
 
 def _compared(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
     """Add `changed_arguments`, and settle by their places in the source which lambdas are recompiles."""
-    carried = set(_carried(shard).rows())
+    known = set(_carried(shard).rows())
 
     def module(host: int, key: str, program_id: int | None) -> Module | None:
         """The program, if it has this name. An id from the persistent cache may be another program's."""
-        model = programs.model(shard, host, program_id) if (host, program_id, key) in carried else None
+        model = programs.model(shard, host, program_id) if (host, program_id, key) in known else None
         return model.module if model else None
 
     @functools.cache
@@ -180,6 +186,18 @@ def _compared(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.DataF
     return found.with_columns(is_recompile=pl.coalesce("settled", "is_recompile"))
 
 
+def _with_trials(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
+    trials = event_data.spans(shard, autotuning.trials(shard))
+    trials = intervals.containing(
+        trials, found.select("host_key", "start_ps", "end_ps", of="event_id"), "host_key"
+    )
+    sums = trials.group_by(event_id="of").agg(
+        trial_kernels=pl.len(), trial_time_ps=(pl.col("end_ps") - pl.col("start_ps")).sum()
+    )
+    found = found.join(sums, on="event_id", how="left", maintain_order="left")
+    return found.with_columns(pl.col("trial_kernels", "trial_time_ps").fill_null(0))
+
+
 def _compilations(shard: Shard) -> pl.DataFrame:
     if not (spans := compile_spans.find(shard)):
         return COMPILATIONS.empty()
@@ -198,6 +216,7 @@ def _compilations(shard: Shard) -> pl.DataFrame:
         run_step=step_marks.step_column(shard, runs["event_id"]),
     )
     found = _with_history(_with_programs(shard, found, runs), calls, runs)
+    found = _with_trials(shard, found)
     return COMPILATIONS.conform(shard.labelled(shard.visible(_compared(shard, found, runs))))
 
 

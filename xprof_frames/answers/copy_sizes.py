@@ -4,7 +4,7 @@ import polars as pl
 
 from xprof_frames.answers.group_by import if_alike
 from xprof_frames.hlo import copies
-from xprof_frames.model import arrivals, event_data, transfers
+from xprof_frames.model import arrivals, event_data, ops, transfers
 from xprof_frames.model.rates import PS_PER_S
 from xprof_frames.model.shard import Shard, per_filter
 
@@ -13,7 +13,7 @@ _KERNELS = {
     "to_host": "Memcpy(D2H|DToH)|CopyDeviceToHost",
     "to_device": "Memcpy(H2D|HToD)|CopyHostToDevice",
     "between_devices": "Memcpy(P2P|PToP)",
-    "on_device": "Memcpy(D2D|DToD)|Memset|__amd_rocclr_fill",
+    "on_device": r"Memcpy(D2D|DToD|\d)|Memset|__amd_rocclr_fill",
     "device_to_device": "CopyDeviceToDevice",  # ROCm calls it that within a device and between two
     "on_host": "Memcpy(H2H|HToH)",
 }
@@ -26,7 +26,12 @@ def _of_kernels(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
     """
     ran = transfers.moving_ops(shard).filter(_IS_COPY)
     ran = ran.filter(pl.col("device_key").is_in(found.filter(core_type="GPU")["device_key"].implode()))
-    ran = event_data.with_stats(shard, ran, memcpy_details=pl.String, memset_details=pl.String)
+    ran = event_data.with_stats(
+        shard, ran, memcpy_details=pl.String, memset_details=pl.String, Memset_details=pl.String
+    )
+    # The kernel of a copy in a graph records no size, but its instruction has one.
+    estimates = ops.facts(shard, "estimated_written_bytes").select(estimate=pl.first().replace(0, None))
+    ran = ran.hstack(estimates[ran["op"]])
     kernel = pl.lit(event_data.stored_names(shard, ran["event_id"].to_numpy()))
     size = pl.col("size")
     return (
@@ -35,9 +40,10 @@ def _of_kernels(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
                 pl.when(kernel.str.contains(f"(?i)^({pattern})")).then(pl.lit(name))
                 for name, pattern in _KERNELS.items()
             ),
-            size=pl.coalesce("memcpy_details", "memset_details")
+            size=pl.coalesce("memcpy_details", "memset_details", "Memset_details")
             .str.extract(r"\b(?:size|num_bytes):(\d{1,15})\b")
-            .cast(pl.Int64),
+            .cast(pl.Int64)
+            .fill_null(pl.when(kernel.str.contains(r"^memcpy\d")).then("estimate")),
             first=pl.when(pl.col("event_id").is_in(found["event_id"].implode())).then("event_id"),
         )
         .sort("start_ps", "event_id")

@@ -19,6 +19,7 @@ from xprof_frames.model.idle_rules import CAUSES
 from xprof_frames.model.schema import Table, flag, integer, real, text
 from xprof_frames.model.shard import Shard
 
+_OF_UTILIZATION = ("mfu", "hfu", "coverage", "peak_flops_per_s")
 OVERVIEW = Table(
     "overview",
     "run",
@@ -42,7 +43,7 @@ OVERVIEW = Table(
     idle_share=real("The part in which the device does nothing."),
     **{f"idle_{cause}_share": real(f"The part that is idle with the cause `{cause}`.") for cause in CAUSES},
     offload_wait_share=real("The part that counts as compute, and waits for a SparseCore."),
-    **{name: utilization.UTILIZATION.columns[name] for name in ("mfu", "hfu", "coverage")},
+    **{name: utilization.UTILIZATION.columns[name] for name in _OF_UTILIZATION},
     peak_bytes=integer("The higher of an allocator's peak and the largest program's, on one device."),
     memory_share=real("That peak over the device's memory, where its size is known."),
     program_peak_bytes=integer("The peak of the largest program that ran, in the main memory."),
@@ -113,7 +114,7 @@ def _overview(
     peaks: pl.DataFrame,
 ) -> pl.DataFrame:
     counts = compiled.group_by("run").agg(compilations=pl.len(), recompilations=pl.col("is_recompile").sum())
-    for part in (split, used.select("run", "mfu", "hfu", "coverage"), counts, peaks):
+    for part in (split, used.select("run", *_OF_UTILIZATION), counts, peaks):
         of_runs = of_runs.join(part, on="run", how="left", maintain_order="left")
     return OVERVIEW.conform(
         of_runs.with_columns(

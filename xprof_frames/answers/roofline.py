@@ -75,10 +75,10 @@ def _of_shard(
     A cost divided by its peak is the least time that the op could take. That over the time that it took
     is its share of the peak, so shares add up as rates do.
     """
-    further = ["matmul_type", *memories.COLUMNS, *given_costs.columns(costs)]
+    further = ["matmul_unit", "matmul_passes", *memories.COLUMNS, *given_costs.columns(costs)]
     rows = op_metrics.keyed_totals(shard, keys, "device", depth, further).collect(engine="in-memory")
     peaks = hardware.hardware(shard.whole).select("run", "host", *PEAKS)
-    of_type = hardware.peak_flops_for(pl.col("matmul_type"))
+    of_type = hardware.peak_flops()
     return (
         memories.with_bytes(given_costs.applied(rows, costs))
         .lazy()

@@ -6,8 +6,9 @@ import polars as pl
 
 from xprof_frames.answers.answer import Answer
 from xprof_frames.answers.runner import Combined, PerShard, Plan
-from xprof_frames.model import offload_waits, states, step_windows
-from xprof_frames.model.schema import Table, flag, integer, shared, text
+from xprof_frames.arrays import exact_sum
+from xprof_frames.model import counters, offload_waits, ops, states, step_marks, step_windows
+from xprof_frames.model.schema import Table, flag, integer, real, shared, text
 from xprof_frames.model.shard import Shard
 from xprof_frames.model.states import PARTS
 from xprof_frames.model.step_windows import IS_STEADY
@@ -34,11 +35,29 @@ STEPS = Table(
     offload_wait_ps=offload_waits.OFFLOAD_WAIT,
     is_steady=flag("Neither warm-up nor cut off."),
     lost_ps=integer("Time in it that the trace lost. With any, the four parts are null."),
+    **counters.MEASURED,
+    estimated_bytes=integer(
+        "The known `bytes_accessed` of its ops, where there are counters to compare with."
+    ),
+    estimated_flops=real("Their known `flops`, likewise."),
 )
 
 
+def _with_counters(shard: Shard, steps: pl.DataFrame) -> pl.DataFrame:
+    if not counters.samples(shard.whole).height:
+        return steps
+    timed = ops.timed_where(shard, ~pl.col("is_container"), pl.col("bytes_accessed"), pl.col("flops"))
+    estimates = timed.group_by("device_key", step_marks.step_column(shard, timed["event_id"])).agg(
+        estimated_bytes=exact_sum("bytes_accessed"), estimated_flops=pl.col("flops").sum()
+    )
+    estimates = estimates.join(counters.samples(shard.whole), on="device_key", how="semi")
+    return steps.hstack(counters.measured(shard, steps)).join(
+        estimates, on=["device_key", "step"], how="left", maintain_order="left"
+    )
+
+
 def _steps(shard: Shard) -> pl.DataFrame:
-    found = states.split(shard, step_windows.windows(shard))
+    found = _with_counters(shard, states.split(shard, step_windows.windows(shard)))
     found = found.with_columns(offload_waits.offload_wait(shard, found))
     parts = pl.when("is_timed", pl.col("lost_ps") == 0).then(pl.col(*PARTS, "offload_wait_ps")).name.keep()
     return STEPS.conform(found.with_columns(parts, gap_ps=pl.col("period_ps") - pl.col("duration_ps")))

@@ -5,8 +5,7 @@ import polars as pl
 
 from xprof_frames import intervals
 from xprof_frames.arrays import Array
-from xprof_frames.hlo import programs
-from xprof_frames.model import compile_spans, event_data, layout
+from xprof_frames.model import carried, compile_spans, event_data, layout
 from xprof_frames.model.shard import Shard, remembered
 from xprof_frames.names import COPY_KERNEL
 
@@ -36,6 +35,6 @@ def trials(shard: Shard) -> Array:
     launches = launches.with_columns(on_host=on_host, on_thread=on_thread)
     is_helper = pl.col("on_host").all() & ~pl.col("name").str.contains(COPY_KERNEL).all()
     launches = launches.filter(pl.col("on_thread") | is_helper.over("line"))
-    carried = programs.identify(shard, programs.entry_rows(shard))
+    programs = carried.identify(shard, carried.entry_rows(shard))
     tried = described(kernels).join(launches, on=["host_key", "correlation_id"], how="semi")
-    return tried.join(carried, on=["host_key", "program_id"], how="anti")["event_id"].sort().to_numpy()
+    return tried.join(programs, on=["host_key", "program_id"], how="anti")["event_id"].sort().to_numpy()

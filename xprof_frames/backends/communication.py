@@ -46,7 +46,7 @@ class XlaCommunication(Backend):
         return found.select("op", "wraps").drop_nulls()
 
     def collective_facts(self, shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
-        from xprof_frames.hlo import collectives, programs
+        from xprof_frames.hlo import collectives, programs, replica_groups
 
         def facts(host: int, program_id: int | None, name: str, text: str | None, kind: str) -> Collective:
             """Describe a collective from its own text, and parse its program only if that falls short."""
@@ -59,8 +59,17 @@ class XlaCommunication(Backend):
             # A known kind stands: an all-reduce that is fused with a slice is a reduce-scatter.
             return of_program if kind == activity.OTHER else of_program._replace(kind=kind)
 
+        def on_users_mesh(host: int, program_id: int | None, found: Collective) -> Collective:
+            """XLA spells groups as lists, or over a mesh whose axes it makes up."""
+            spellings = (
+                replica_groups.on_mesh(found.replica_groups, each)
+                for each in programs.meshes(shard, host, program_id)
+            )
+            return found._replace(replica_groups=next(filter(None, spellings), found.replica_groups))
+
         rows = found.select(*_PROGRAM, "name", "long_name", "collective").rows()
-        return found.hstack(pl.DataFrame([facts(*row) for row in rows], COLLECTIVE_FACTS, orient="row"))
+        described = [on_users_mesh(row[0], row[1], facts(*row)) for row in rows]
+        return found.hstack(pl.DataFrame(described, COLLECTIVE_FACTS, orient="row"))
 
 
 def _global_id(details: bytes | None) -> int | None:

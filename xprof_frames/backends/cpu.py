@@ -5,26 +5,9 @@ import polars as pl
 from xprof_frames.arrays import Array
 from xprof_frames.backends import xla
 from xprof_frames.backends.communication import XlaCommunication
-from xprof_frames.model import event_data, executions, layout, stat_columns
+from xprof_frames.model import event_data, executions, stat_columns
 from xprof_frames.model.executions import Ops
-from xprof_frames.model.shard import Shard, remembered
-
-
-@remembered
-def op_events(shard: Shard) -> Array:
-    """The host events that name an HLO op, but for the launches of GPU kernels, which name theirs too."""
-    rows = event_data.on_threads(shard, "hlo_op")
-    rows = rows[~stat_columns.has(shard.space.event_stats, "correlation_id", rows)]
-    if len(rows) and len(kernels := layout.events_of(shard, "GPU", "ops")):
-        # Not every launch has a correlation id, so leave out all events of a program that ran on a GPU.
-        mine, on_gpus = (
-            pl.DataFrame(
-                {"row": each, "host": shard.host_of(each), "id": event_data.stat(shard, "program_id", each)}
-            )
-            for each in (rows, kernels)
-        )
-        rows = mine.join(on_gpus, on=["host", "id"], how="anti", maintain_order="left")["row"].to_numpy()
-    return rows
+from xprof_frames.model.shard import Shard
 
 
 def _devices(shard: Shard, rows: Array) -> pl.Series:
@@ -50,7 +33,7 @@ class Cpu(XlaCommunication):
                 is_counted=False,
             )
 
-        rows, stats = op_events(shard), [*xla.STATS, "device_ordinal"]
+        rows, stats = xla.cpu_ops(shard), [*xla.STATS, "device_ordinal"]
         return executions.ops_from_events(
             shard,
             [rows] if len(rows) else [],
@@ -59,7 +42,7 @@ class Cpu(XlaCommunication):
         )
 
     def devices(self, shard: Shard) -> pl.DataFrame:
-        counts = _spans(shard, shard.kept_of(op_events(shard))).group_by("plane_row", "device").len()
+        counts = _spans(shard, shard.kept_of(xla.cpu_ops(shard))).group_by("plane_row", "device").len()
         return counts.select("plane_row", "device", chip="device", events="len")
 
     def loops(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:
@@ -68,11 +51,11 @@ class Cpu(XlaCommunication):
         return loops(shard, definitions)
 
     def module_events(self, shard: Shard) -> pl.DataFrame:
-        return xla.with_module_runs(shard, _spans(shard, op_events(shard)))
+        return xla.with_module_runs(shard, _spans(shard, xla.cpu_ops(shard)))
 
     def xprof_spans(self, shard: Shard, complete: bool) -> pl.DataFrame:
-        spans = _spans(shard, shard.kept_of(op_events(shard)))
+        spans = _spans(shard, shard.kept_of(xla.cpu_ops(shard)))
         return (spans if complete else spans.clear()).select("plane_row", "device", "start_ps", "end_ps")
 
     def host_events(self, shard: Shard) -> Array:
-        return op_events(shard)
+        return xla.cpu_ops(shard)

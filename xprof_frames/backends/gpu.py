@@ -1,6 +1,6 @@
 """GPU ops: every kernel and copy on a stream. Nothing nests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -18,7 +18,11 @@ from xprof_frames.names import COPY_KERNEL, FILL_KERNEL, none_if_empty, parse_fr
 
 _OLD_OP_STAT = "level 0"  # where TensorFlow put the op before tf_op
 _OF_SITES = ["plane_row", "device", "core_type", "in_graph", "instruction", "is_minor", "starts_run"]
-_OUTSIDE_GRAPHS = {"instruction": pl.lit(None, pl.String), "is_minor": False, "starts_run": True}
+_OUTSIDE_GRAPHS = {
+    "instruction": pl.lit(None, pl.String),
+    "is_minor": pl.lit(False),
+    "starts_run": pl.lit(True),
+}
 
 
 class Gpu(XlaCommunication, GpuPeaks):
@@ -28,6 +32,10 @@ class Gpu(XlaCommunication, GpuPeaks):
 
     def ops(self, shard: Shard) -> Ops:
         return _ops(shard)
+
+    def trials(self, shard: Shard) -> Ops:
+        rows = autotuning.trials(shard)
+        return _of_kernels(shard, [rows] if len(rows) else [])
 
     def loops(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:
         from xprof_frames.hlo.loops import loops
@@ -74,6 +82,10 @@ def _ops(shard: Shard) -> Ops:
     batches = shard.space.batches(layout.lines_of(shard, Gpu.core_type, "ops"))
     if len(trials := autotuning.trials(shard)):
         batches = [kept for rows in batches if len(kept := np.setdiff1d(row_numbers(rows), trials))]
+    return _of_kernels(shard, batches)
+
+
+def _of_kernels(shard: Shard, batches: Sequence[Rows]) -> Ops:
     if not batches:
         return executions.NO_OPS
 

@@ -41,10 +41,12 @@ def in_launch_order(shard: Shard, sites: pl.DataFrame, ran: pl.DataFrame) -> pl.
     if kernels.filter(lacks_id).is_empty():
         return kernels
     kernels = kernels.with_columns(nth=pl.int_range(pl.len()).over("launch"))
-    content = pl.struct("site", "nth").hash().bitwise_xor()
-    launches = kernels.group_by("launch", maintain_order=True).agg(content=content)
-    graphs = launches.select(pl.struct(**{str(n): pl.col("content").shift(n) for n in (-1, 0, 1)}).hash())
-    graph = graphs.to_series().gather(kernels["launch"])
+    # Launches with the same kernels in and around them get the same places.
+    around = pl.struct(
+        pl.col("site").shift(n).alias(str(n)) for n in (*range(-_CONTEXT, 0), *range(1, _CONTEXT + 1))
+    )
+    likeness = kernels.select("launch", likeness=pl.struct(around.alias("around"), "site", "nth").hash())
+    graph = likeness.select(pl.col("likeness").bitwise_xor().over("launch")).to_series()
     numbers = pl.struct(pl.lit(graph), "nth", "site").rank("dense") + sites.height
     return kernels.with_columns(node=pl.when(lacks_id).then(numbers).otherwise("site"))
 
@@ -71,6 +73,7 @@ def places(shard: Shard, sites: pl.DataFrame, kernels: pl.DataFrame) -> pl.DataF
         site, wanted = sites.row(kernels["site"][first], named=True), set(nodes)
         if model := programs.model(shard, site["host_key"], site["program_id"]):
             own = kernels.slice(first, size).unique("node", keep="first", maintain_order=True)
+            streams = len(set(shard.space.line_of(own["event_id"].to_numpy())))
             parts = kernels[max(first - _CONTEXT, 0) : first], own, kernels.slice(first + size, _CONTEXT)
             seen = (
                 tuple(
@@ -80,7 +83,12 @@ def places(shard: Shard, sites: pl.DataFrame, kernels: pl.DataFrame) -> pl.DataF
                 )
                 for part in parts
             )
-            found = zip(own["node"], fit(schedule_of(model.module), *seen), own["duration_ps"], strict=True)
+            found = zip(
+                own["node"],
+                fit(schedule_of(model.module), *seen, streams > 1),
+                own["duration_ps"],
+                strict=True,
+            )
             rows += [(node, *place, first, time) for node, place, time in found if place and node in wanted]
     placed = pl.DataFrame(rows, {**_PLACES, "example": pl.Int64, "duration_ps": pl.Int64}, orient="row")
     execution = "example", "instruction", pl.col("starts_execution").cum_sum().over("example", "instruction")

@@ -13,8 +13,8 @@ from xprof_frames.arrays import TIME_MAX, Array, Rows, row_count, row_numbers, t
 from xprof_frames.backends import offloads
 from xprof_frames.backends.communication import TpuCommunication
 from xprof_frames.backends.peaks import TpuPeaks
-from xprof_frames.hlo import kernels, programs
-from xprof_frames.model import event_data, executions, layout, stat_columns
+from xprof_frames.hlo import kernels
+from xprof_frames.model import carried, event_data, executions, layout, stat_columns
 from xprof_frames.model.executions import Ops
 from xprof_frames.model.shard import Shard, remembered
 
@@ -62,7 +62,7 @@ def _modules(shard: Shard) -> pl.DataFrame:
     events = shard.space.rows_of(layout.lines_where(shard, pl.col("line_kind") == "modules"))
     entries = np.unique(shard.space.events.metadata[events])
     is_program = shard.space.metadata["name"].gather(entries).str.ends_with(")").fill_null(False).to_numpy()
-    found = programs.identify(shard, np.append(programs.entry_rows(shard), entries[is_program]))
+    found = carried.identify(shard, np.append(carried.entry_rows(shard), entries[is_program]))
     return found.unique(["host_key", "program_id"], keep="first")
 
 

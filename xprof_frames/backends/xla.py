@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.arrays import Array, nullable, number_distinct, take_frame
-from xprof_frames.model import event_data, links, stat_columns
+from xprof_frames.backends import cached_programs
+from xprof_frames.model import carried, event_data, layout, links, stat_columns
 from xprof_frames.model.shard import Shard, remembered
 from xprof_frames.names import none_if_empty
 
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 
 STATS = ["hlo_op", "hlo_module", "program_id", "flops", "bytes_accessed"]
 _FROM_HLO = {
-    **{name: name for name in ("category", "deduplicated_name", "shape", "matmul_type")},
+    **{name: name for name in ("category", "deduplicated_name", "shape")},
+    **{name: name for name in ("matmul_type", "matmul_unit", "matmul_passes")},
     **{name: name for name in ("source_file", "source_line", "source_stack")},
     "long_name": "expression",
     "hlo_provenance": "provenance",
@@ -31,6 +33,47 @@ _FURTHER = pl.Schema({"computation": pl.String, "is_entry": pl.Boolean, "estimat
 def _callers(shard: Shard) -> Array | None:
     calls = event_data.on_threads(shard, "module_name")
     return links.nearest_cause(shard, calls) if len(calls) else None
+
+
+@remembered
+def cpu_ops(shard: Shard) -> Array:
+    """The host events that name an HLO op, but for the launches of GPU kernels, which name theirs too."""
+    rows = event_data.on_threads(shard, "hlo_op")
+    rows = rows[~stat_columns.has(shard.space.event_stats, "correlation_id", rows)]
+    if len(rows) and len(kernels := layout.events_of(shard, "GPU", "ops")):
+        # Not every launch has a correlation id, so leave out all events of a program that ran on a GPU.
+        mine, on_gpus = (_recorded_programs(shard, each) for each in (rows, kernels))
+        others = mine.with_columns(row=rows).join(on_gpus, on=mine.columns, how="anti", maintain_order="left")
+        rows = others["row"].to_numpy()
+    return rows
+
+
+def _recorded_programs(shard: Shard, rows: Array) -> pl.DataFrame:
+    return pl.DataFrame(
+        {"host_key": shard.host_of(rows), "program_id": event_data.stat(shard, "program_id", rows)}
+    )
+
+
+@remembered
+def _moved_by_cache(shard: Shard) -> pl.DataFrame:
+    """The rows of `cached_programs.carried_ids` for the programs that are not carried under their ops' id."""
+    rows = cpu_ops(shard)
+    ops = _recorded_programs(shard, rows).with_columns(
+        module=event_data.stat(shard, "hlo_module", rows),
+        name=event_data.stat(shard, "hlo_op", rows),
+        duration_ps=shard.space.events.durations[rows],
+    )
+    return cached_programs.carried_ids(shard, ops).filter(pl.col("carried_id") != pl.col("program_id"))
+
+
+def program_ids(shard: Shard, rows: Array) -> pl.Series:
+    """For these events, the id that their program has in the run."""
+    found = _recorded_programs(shard, rows)
+    if len(cpu_ops(shard)) and (moved := _moved_by_cache(shard)).height:
+        found = found.with_columns(module=event_data.stat(shard, "hlo_module", rows))
+        found = found.join(moved, on=found.columns, how="left", maintain_order="left")
+        found = found.with_columns(program_id=pl.coalesce("carried_id", "program_id"))
+    return carried.with_ids(found, carried.run_ids(shard))["program_id"]
 
 
 def run_ids(shard: Shard, rows: Array) -> pl.Series:
@@ -58,7 +101,7 @@ def with_module_runs(
     rows = ops["event_id"].to_numpy()
     ops = ops.with_columns(
         module=event_data.stat(shard, "hlo_module", rows),
-        program_id=event_data.stat(shard, "program_id", rows),
+        program_id=program_ids(shard, rows),
         execution=run_ids(shard, rows),
     )
     if not ops["execution"].has_nulls():
@@ -74,7 +117,7 @@ def with_module_runs(
 def recorded(shard: Shard, examples: Array) -> pl.DataFrame:
     """The op name, module, program and costs that these events record in their own stats."""
     return pl.DataFrame({name: event_data.stat(shard, name, examples) for name in STATS}).select(
-        "program_id",
+        program_id=program_ids(shard, examples),
         name=none_if_empty(pl.col("hlo_op")).str.split("::").list.last(),
         module=none_if_empty(pl.col("hlo_module")),
         recorded_flops="flops",

@@ -24,6 +24,8 @@ def _format_of(path: str | None) -> str:
 
 
 def _edited(profile: Profile, options: Namespace) -> Profile:
+    if options.instructions:
+        profile = profile.with_instructions()
     if options.anonymize or options.replace_path:
         profile = profile.anonymize(dict(options.replace_path))
     if options.merge:
@@ -46,8 +48,7 @@ def _write_db(profile: Profile, kind: str, options: Namespace) -> None:
     if options.output and not options.format:
         output.note(f"wrote {options.output}, an OpMetricsDb as {kind}; --format chooses otherwise")
     if len(db.metrics_db) < 2:  # One entry is the idle time.
-        hint = "" if options.complete else "; --complete adds those that it leaves out"
-        output.note(f"XProf counts no ops on this side{hint}")
+        output.note(f"{'the profile has' if options.complete else 'XProf counts'} no ops on this side")
 
 
 def _write_files(profile: Profile, kind: str, options: Namespace) -> None:

@@ -1,6 +1,7 @@
 """The subcommands and their own flags. Listing them imports nothing heavy."""
 
 import ast
+from argparse import BooleanOptionalAction
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -114,7 +115,12 @@ _OWN = {
             ),
             "output": {"metavar": "PATH", "help": "the file, or the folder for xspace and hlo"},
             "side": _choice("device host", "of the OpMetricsDb (default: device)", "device"),
-            "complete": _switch("add the ops that XProf leaves out of the OpMetricsDb"),
+            "complete": {
+                "action": BooleanOptionalAction,
+                "default": True,
+                "help": "with --no-complete, the OpMetricsDb is XProf's own, which leaves ops out",
+            },
+            "instructions": _switch("name the kernels of CUDA graphs, so that XProf shows their ops"),
             "no_estimates": _switch("leave out costs that are derived from HLO"),
             "merge": _switch("make one host of all"),
             "aggregate": _switch("one event per TPU op and step"),

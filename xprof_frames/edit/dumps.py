@@ -21,6 +21,7 @@ from xprof_frames.hlo import programs
 from xprof_frames.hlo.module import is_hlo_proto, parse_module_proto
 from xprof_frames.limits import Limits
 from xprof_frames.model import layout
+from xprof_frames.model.carried import HLO_STATS, Program
 from xprof_frames.model.host import Host
 from xprof_frames.model.schema import conform
 from xprof_frames.model.shard import Shard, Shards
@@ -39,7 +40,7 @@ def _dumped(location: Location) -> list[Location]:
     return [file for file in files if "before_optimizations" not in file.parts[-1]] or files
 
 
-def _program(label: str, data: bytes, program_id: int | None) -> programs.Program:
+def _program(label: str, data: bytes, program_id: int | None) -> Program:
     try:
         if data.startswith(GZIP_MAGIC):
             data = bytes(gunzip(data, Limits()))
@@ -53,10 +54,10 @@ def _program(label: str, data: bytes, program_id: int | None) -> programs.Progra
         data = wire.header(1, len(data)) + data
     if program_id is None:
         program_id = lone_programs.program_id(_SUFFIX.sub("", label), module.id)
-    return programs.Program(program_id % 2**64, module.name, data)
+    return Program(program_id % 2**64, module.name, data)
 
 
-def load_programs(source: HloSource, program_id: int | None) -> list[programs.Program]:
+def load_programs(source: HloSource, program_id: int | None) -> list[Program]:
     expect("source", source, str | os.PathLike | bytes | Message, "a path, bytes or an HLO message")
     if isinstance(source, bytes | Message):
         data = source if isinstance(source, bytes) else source.SerializeToString()
@@ -68,7 +69,7 @@ def load_programs(source: HloSource, program_id: int | None) -> list[programs.Pr
 
 
 def save_programs(shards: Shards, folder: PathLike) -> list[str]:
-    found: dict[int, programs.Program] = {}
+    found: dict[int, Program] = {}
     for program in (each for shard in shards for each in programs.programs(shard).values()):
         found.setdefault(program.id, program)
     files = []
@@ -81,7 +82,7 @@ def save_programs(shards: Shards, folder: PathLike) -> list[str]:
     return list(map(str, files))
 
 
-def add_programs(shard: Shard, new: Sequence[programs.Program]) -> Host:
+def add_programs(shard: Shard, new: Sequence[Program]) -> Host:
     """The host with these programs. Where an id is used twice, the host's program or else the first stays."""
     present = {program.id for program in programs.programs(shard).values() if program.data}
     new = list({program.id: program for program in reversed(new) if program.id not in present}.values())
@@ -113,6 +114,6 @@ def add_programs(shard: Shard, new: Sequence[programs.Program]) -> Host:
         replace(
             space,
             metadata=entries.rechunk(),
-            metadata_stats=with_stat(space.metadata_stats, programs.HLO_STATS[0], protos),
+            metadata_stats=with_stat(space.metadata_stats, HLO_STATS[0], protos),
         )
     )

@@ -7,11 +7,12 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.arrays import Array, row_numbers
+from xprof_frames.backends.gpu_graphs import GRAPH
 from xprof_frames.errors import UsageError, expect, require
 from xprof_frames.formats import reshape
 from xprof_frames.formats.space import Kind, Space, Stat, Stats, join_stats
 from xprof_frames.intervals import sweep
-from xprof_frames.model import events, layout, links, stat_columns
+from xprof_frames.model import event_data, events, layout, links, ops, stat_columns
 from xprof_frames.model.host import Host
 from xprof_frames.model.shard import Shard
 from xprof_frames.model.stat_columns import stat_from
@@ -141,3 +142,15 @@ def with_flows(shard: Shard) -> Host:
     )
     ids = (roots[rows] + _FIRST_FLOW_ID).astype(np.uint64)
     return set_stat(shard, "flow", rows, pl.Series(ids << np.uint64(2) | directions[rows]))
+
+
+def with_instructions(shard: Shard) -> Host:
+    """The host with the `hlo_op` of its graphs' kernels set to their instructions, where those are known."""
+    found = ops.ops_of(shard.whole, "device")
+    rows = found.executions["event_id"].to_numpy().astype(np.int64)
+    in_graph = event_data.stat(shard, "hlo_op", rows).str.starts_with(GRAPH)
+    names = found.definitions.select(pl.when(~pl.col("is_unplaced")).then("name")).to_series()
+    placed = (
+        pl.DataFrame({"row": rows, "name": names.gather(found.executions["op"])}).filter(in_graph).sort("row")
+    )
+    return set_stat(shard, "hlo_op", placed["row"].to_numpy(), placed["name"])

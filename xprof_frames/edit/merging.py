@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from xprof_frames.backends import cpu
+from xprof_frames.backends import xla
 from xprof_frames.edit.edits import cut, set_stat, shifted
 from xprof_frames.errors import BadDataError, UsageError, require
 from xprof_frames.formats import reshape
@@ -83,7 +83,7 @@ def _with_chips_from(shard: Shard, firsts: dict[str, int]) -> Shard:
     """The host with its events naming its chips by the numbers that they will have."""
     chips = layout.planes(shard)["chip"]
     first = max((number for kind, number in firsts.items() if chips.str.starts_with(kind).any()), default=0)
-    rows = np.setdiff1d(owners_of(shard.space.event_stats, "device_ordinal"), cpu.op_events(shard))
+    rows = np.setdiff1d(owners_of(shard.space.event_stats, "device_ordinal"), xla.cpu_ops(shard))
     if not first or not len(rows):
         return shard
     ordinals = event_data.own_stat(shard, "device_ordinal", rows) + first
@@ -92,7 +92,7 @@ def _with_chips_from(shard: Shard, firsts: dict[str, int]) -> Shard:
 
 def _with_cpus_from(shard: Shard, first: int) -> tuple[Shard, int]:
     """The host with its XLA:CPU devices numbered on, and the next free number."""
-    rows = cpu.op_events(shard)
+    rows = xla.cpu_ops(shard)
     if not len(rows):
         return shard, first
     ordinals = event_data.stat(shard, "device_ordinal", rows).fill_null(0) + first

@@ -6,12 +6,10 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from xprof_frames.errors import BadDataError
 from xprof_frames.formats.space import Kind, Stats
 from xprof_frames.hlo import programs
-from xprof_frames.hlo.module import parse_module_proto
-from xprof_frames.hlo.programs import Program
-from xprof_frames.model import layout, module_runs
+from xprof_frames.model import carried, layout, module_runs
+from xprof_frames.model.carried import Program
 from xprof_frames.model.host import Host
 from xprof_frames.model.shard import Shard
 from xprof_frames.names import module_name, module_program_id
@@ -24,20 +22,9 @@ def _used(shard: Shard) -> dict[int, Program]:
     return named | {program.id: program for program in programs.programs(shard).values()}
 
 
-def _outline(data: bytes) -> object:
-    """A program's names, opcodes and shapes. Equal programs differ in ids and paths between processes."""
-    try:
-        module = parse_module_proto(data)
-    except BadDataError:
-        return data
-    return module.name, [
-        (each.name, each.opcode, each.shape) for part in module.computations for each in part.instructions
-    ]
-
-
 def _differ(one: Program, other: Program) -> bool:
     if one.data and other.data:
-        return one.data != other.data and _outline(one.data) != _outline(other.data)
+        return one.data != other.data and one.fingerprint != other.fingerprint
     return bool(one.name and other.name and one.name != other.name)
 
 
@@ -74,7 +61,7 @@ def _renumbered(shard: Shard, changes: dict[int, int]) -> Host:
         return {**stats, "program_id": replace(stat, bits=bits)}
 
     is_declared, is_module = np.zeros((2, space.metadata.height), bool)
-    is_declared[programs.entry_rows(shard)] = True
+    is_declared[carried.entry_rows(shard)] = True
     modules = space.rows_of(layout.lines_where(shard, pl.col("line_kind") == "modules"))
     is_module[space.events.metadata[modules]] = True
     name = pl.col("name")

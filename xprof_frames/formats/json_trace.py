@@ -14,7 +14,7 @@ from xprof_frames.formats.json_events import Piece, are_integers
 from xprof_frames.formats.space import DECLARED_STATS, LINES, METADATA, Events, Kind, Problem, Space, Stat
 from xprof_frames.limits import Limits
 
-EVENT_CAP = 1_000_000
+EVENT_CAPS = (5_000_000, 1_000_000)  # of today's JAX, and of JAX 0.10
 # The stats of a TPU op that XProf and this package look for on its event metadata, not on the event.
 TPU_METADATA_STATS = (
     *("hlo_category", "tf_op", "deduplicated_name", "source", "source_stack", "shape_with_layout"),
@@ -91,13 +91,14 @@ def _ps(microseconds: str) -> pl.Expr:
 
 
 def _problems(pieces: Sequence[Piece], count: int) -> tuple[Problem, ...]:
+    cap = min(EVENT_CAPS, key=lambda each: abs(count - each))
     capped = (
-        f"the trace has {count:,} events, and JAX cuts its JSON off at about {EVENT_CAP:,}, so the rest of "
+        f"the trace has {count:,} events, and JAX cuts its JSON off at about {cap:,}, so the rest of "
         "the capture is probably missing; read the .xplane.pb file, or trace less"
     )
     others = "entries are not complete events (ph X, with numbers for times and ids), and were left out"
     found = (
-        Problem("warning", "event_cap", capped, int(abs(count - EVENT_CAP) <= EVENT_CAP // 100)),
+        Problem("warning", "event_cap", capped, int(abs(count - cap) <= cap // 100)),
         Problem("warning", "json_entries", others, sum(each.others for each in pieces)),
         Problem("info", "invalid_utf8", "some text is not UTF-8", int(any(p.has_bad_text for p in pieces))),
         _LACKS,

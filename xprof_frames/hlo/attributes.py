@@ -11,6 +11,7 @@ Attributes = Iterator[tuple[str, str]]
 
 _WITH_DIMENSIONS = frozenset({"broadcast", "concatenate", "reduce", "reverse", "transpose", "sort", "map"})
 _API_VERSIONS = {0: "UNSPECIFIED", 2: "STATUS_RETURNING", 3: "STATUS_RETURNING_UNIFIED", 4: "TYPED_FFI"}
+_FFT_TYPES = dict(enumerate(["FFT", "IFFT", "RFFT", "IRFFT"]))
 _PRECISIONS = {0: "default", 1: "high", 2: "highest"}
 _REPLICATED, _MAXIMAL, _TUPLE, _TILED, _MANUAL = range(5)  # the types of an OpSharding
 _GROUPED = (
@@ -19,6 +20,7 @@ _GROUPED = (
     "all-to-all",
     "reduce-scatter",
     "collective-broadcast",
+    "collective-reduce",
     "ragged-all-to-all",
 )
 
@@ -166,18 +168,22 @@ def _iota(reshape: Iterable[int], permutation: Iterable[int]) -> str:
     return f"[{_commas(reshape)}]{transposed}"
 
 
-def _mesh_groups(groups: Any) -> str:
-    mesh, used = groups.mesh, []
-    for each in groups.axes:
+def _axes(mesh: Any, references: Any) -> str:
+    used = []
+    for each in references:
         name = mesh.axes[each.mesh_axis_index].name if 0 <= each.mesh_axis_index < len(mesh.axes) else ""
         part = each.sub_axis_info
         used.append(f"'{name}':({part.pre_size}){part.size}" if part.size else f"'{name}'")
+    return _braces(used)
+
+
+def mesh_text(mesh: Any) -> str:
     ids = _commas(mesh.device_ids)
     if (iota := mesh.iota_transform).reshape_dims:
         ids = _iota(iota.reshape_dims, iota.transpose_perm)
     axes = ",".join(f"'{axis.name}'={axis.size}" for axis in mesh.axes)
     order = f", device_ids=({ids})" if ids else ""
-    return f"mesh[{axes}]{order} {_braces(used)}"
+    return f"mesh[{axes}]{order}"
 
 
 def _replica_groups(proto: Any) -> str:
@@ -190,7 +196,8 @@ def _replica_groups(proto: Any) -> str:
         devices = _iota(iota.iota_reshape_dims, iota.iota_transpose_perm)
         return f"[{iota.num_replica_groups},{iota.num_devices_per_group}]<={devices}"
     if proto.HasField("mesh_axes_replica_group_list"):
-        return _mesh_groups(proto.mesh_axes_replica_group_list)
+        groups = proto.mesh_axes_replica_group_list
+        return f"{mesh_text(groups.mesh)} {_axes(groups.mesh, groups.axes)}"
     groups = proto.replica_groups or proto.collective_device_list.replica_groups
     return _braces(_braces(each.replica_ids) for each in groups)
 
@@ -213,7 +220,18 @@ def _permute_or_transfer(proto: Any) -> Attributes:
     yield from _flags(proto, "is_host_transfer")
 
 
+def _named_sharding(named: Any) -> str:
+    mesh = named.mesh
+    if not mesh.axes and len(mesh.device_ids) == 1:
+        return f"single_device[device_id={mesh.device_ids[0]}]"
+    if not any(each.axes for each in named.dim_shardings):
+        return f"{mesh_text(mesh)}, replicated"
+    return f"{mesh_text(mesh)}, [{', '.join(_axes(mesh, each.axes) for each in named.dim_shardings)}]"
+
+
 def _sharding(sharding: Any) -> str:
+    if sharding.HasField("named_sharding"):
+        return "{" + _named_sharding(sharding.named_sharding) + "}"
     if sharding.type == _TUPLE:
         return "{" + numbered(list(map(_sharding, sharding.tuple_shardings))) + "}"
     devices = _commas(sharding.tile_assignment_devices)
@@ -255,7 +273,7 @@ _BY_OPCODE: dict[str, Callable[[Any], Iterable[tuple[str, str]]]] = {
     "reduce-precision": lambda proto: [
         (name, str(getattr(proto, name))) for name in ("exponent_bits", "mantissa_bits")
     ],
-    "fft": lambda proto: _lists(proto, "fft_length"),
+    "fft": lambda proto: [("fft_type", _FFT_TYPES.get(proto.fft_type, "")), *_lists(proto, "fft_length")],
     "convolution": _convolution,
     "reduce-window": _window,
     "select-and-scatter": _window,

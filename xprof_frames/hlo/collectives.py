@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from xprof_frames.errors import UsageError
 from xprof_frames.hlo import replica_groups, text
-from xprof_frames.hlo.attributes import attributes_of
+from xprof_frames.hlo.attributes import attributes_of, mesh_text
 from xprof_frames.hlo.module import Instruction, Module
 from xprof_frames.hlo.shape import MOST_BYTES, Shape
 from xprof_frames.model.activity import OTHER, SLICES
@@ -126,6 +126,17 @@ def from_instruction(instruction: Instruction, module: Module) -> Collective | N
         if kind := _kind(each.opcode):
             return from_text(text.expression(each, attributes_of(each, module)), kind)
     return None
+
+
+def meshes(module: HloModuleProto) -> list[str]:
+    """The meshes that its arguments and results are sharded over, with the user's names for the axes."""
+    outer = [module.spmd_output_sharding, *module.spmd_parameters_shardings]
+    shardings = (each for sharding in outer for each in (sharding, *sharding.tuple_shardings))
+    return list(
+        dict.fromkeys(
+            mesh_text(each.named_sharding.mesh) for each in shardings if each.named_sharding.mesh.axes
+        )
+    )
 
 
 def size_of(instruction: Instruction, module: Module) -> tuple[int | None, int | None]:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +19,11 @@ _FREE = frozenset(
 )
 _MOVING = frozenset(
     """broadcast concatenate copy copy-start dynamic-reshape dynamic-slice dynamic-update-slice gather
-    infeed iota outfeed pad recv reshape reverse rng rng-bit-generator send set-dimension-size slice
-    transpose""".split()
+    infeed iota outfeed pad recv reshape reverse rng rng-bit-generator rng-get-and-update-state send
+    set-dimension-size shuffle slice transpose""".split()
 )
 _SLICING = ("slice", "dynamic-slice", "gather")
+_ONE_FOR_ONE = ELEMENTWISE | TRANSCENDENTAL | {"bitcast", "copy", "reshape", "reverse", "transpose", "reduce"}
 _SOLVER_CALLS = {
     "cholesky": re.compile(r"__cusolver\$cholesky|(lapack_[sdcz]|(cu|hip)solver_)potrf_ffi"),
     "triangular-solve": re.compile(r"__cublas\$triangularSolve|lapack_[sdcz]trsm_ffi"),
@@ -60,6 +62,7 @@ class CostModel:
     def __init__(self, module: Module) -> None:
         self.module = module
         self._of_computation: dict[Computation, Cost] = {}
+        self._of_fusion: dict[Computation, Cost] = {}
         if module.depth > _MOST_RECURSION:
             for computation in module.callees_first:
                 self._callee(computation)
@@ -74,15 +77,28 @@ class CostModel:
         return Cost(flops, *(size if size is not None and size < MOST_BYTES else None for size in cost[1:]))
 
     def matmul_type(self, instruction: Instruction) -> str | None:
-        """The widest type that it multiplies in a matrix product or convolution, which decides its peak."""
+        """The widest type that it multiplies in a matrix product or convolution."""
         if attention.is_attention(instruction) and instruction.operands:
             return instruction.operands[0].shape.element_type
         inside = filter(products.is_product, _within(instruction))
         factors = [operand.shape for each in inside for operand in each.operands[:2]]
         return max(factors, key=lambda shape: shape.element_bits).element_type if factors else None
 
+    def matmul_unit(self, instruction: Instruction) -> tuple[str | None, int | None]:
+        """The type in which a GPU multiplies the widest product, and how many passes that takes."""
+        if (stored := self.matmul_type(instruction)) is None:
+            return None, None
+        inside = filter(products.is_product, _within(instruction))
+        widest = (
+            each for each in inside if stored in (operand.shape.element_type for operand in each.operands[:2])
+        )
+        product = next(widest, instruction)
+        return products.unit(product, stored, self.module.backend_config(product))
+
     def model_flops(self, instruction: Instruction) -> float | None:
-        """The FLOPs of fused attention without what its backward pass computes again; else None."""
+        """The FLOPs of a library call without its padding, or what attention computes again; else None."""
+        if products.is_library_convolution(instruction) and self.cost(instruction).flops is not None:
+            return products.flops_of_call(instruction, {}, with_padding=False)
         if not attention.is_attention(instruction):
             return None
         flops = attention.flops(instruction, self.module.backend_config(instruction))
@@ -109,14 +125,33 @@ class CostModel:
         if opcode == "conditional":
             return Cost()
         if opcode == "fusion":
-            body = instruction.calls[0]
-            return Cost(self._callee(body).flops, _fusion_reads(body), _fusion_writes(body))
+            return self._fusion(instruction.calls[0])
         if (routine := _routine(instruction)) in _SOLVER_CALLS:
             return _triangular(routine, instruction)
         if opcode == "custom-call":
             return self._library_call(instruction)
         reads = _total(_read_of(instruction, position) for position in range(len(instruction.operands)))
         return Cost(self._flops(instruction), reads, _written_by(instruction))
+
+    def _fusion(self, body: Computation) -> Cost:
+        """A fusion computes and reads only the part of each value that its results need."""
+        if body not in self._of_fusion:
+            needed = _needed_shares(body)
+            costs = ((self.cost(each).flops, needed[each]) for each in body.instructions)
+            sizes = (
+                (each.shape.size_bytes, needed[each])
+                for each in body.instructions
+                if each.opcode == "parameter"
+            )
+            flops, reads = (
+                _total(
+                    None if whole is None else whole if share == 1 else round(whole * share)
+                    for whole, share in parts
+                )
+                for parts in (costs, sizes)
+            )
+            self._of_fusion[body] = Cost(flops, reads, _fusion_writes(body))
+        return self._of_fusion[body]
 
     def _flops(self, instruction: Instruction) -> float | None:
         opcode, proto, count = instruction.opcode, instruction.proto, instruction.shape.element_count
@@ -131,7 +166,9 @@ class CostModel:
             return 8 * shapes[0].element_count * sum(size.bit_length() - 1 for size in proto.fft_length)
         if opcode == "sort":
             return shapes[0].element_count * math.ceil(math.log2(max(shapes[0].dims[proto.dimensions[0]], 1)))
-        if opcode.startswith(("all-reduce", "reduce-scatter")):
+        if opcode == "topk":
+            return shapes[0].element_count
+        if opcode.startswith(("all-reduce", "reduce-scatter", "collective-reduce")):
             return sum(each.element_count for each in shapes)
         if opcode.startswith(COLLECTIVES):
             return 0
@@ -151,6 +188,8 @@ class CostModel:
                 calls = [(window - 1) * shapes[1].element_count, shapes[1].element_count]
             case "scatter":
                 calls = [shapes[-1].element_count]
+            case "scan":
+                calls = [shapes[0].dims[instruction.proto.dimensions[0]]]
             case "map":
                 calls = [results]
             case _:
@@ -250,20 +289,34 @@ def _written_by(instruction: Instruction) -> int | None:
     return _bytes(updates) if updates else _result(instruction).size_bytes
 
 
-def _fusion_reads(body: Computation) -> int | None:
-    """The bytes that a fusion reads: of each parameter what its users read, and at most its size."""
-    reads: dict[Instruction, list[int | None]] = {
-        each: [] for each in body.instructions if each.opcode == "parameter"
-    }
-    for user in body.instructions:
-        if user.opcode == "bitcast" and user is not body.root:
-            continue
-        for position, operand in enumerate(map(_source, user.operands)):
-            if operand in reads:
-                reads[operand].append(_read_of(user, position))
-    pairs = [(parameter.shape.size_bytes, _total(sizes)) for parameter, sizes in reads.items()]
-    sizes = [min(whole, part) for whole, part in pairs if whole is not None and part is not None]
-    return sum(sizes) if len(sizes) == len(pairs) else None
+def _needed_shares(body: Computation) -> dict[Instruction, float]:
+    """The part of each value in a fusion that its results need.
+
+    A slice needs only a part of what it cuts, and so of all that this is computed from, element by element.
+    The parts of different slices add up.
+    """
+    whole: dict[object, float] = {None: 1.0}
+    parts = defaultdict[Instruction, dict[object, float]](dict)  # by the op that cuts each
+    needed = {}
+    for user in reversed(body.instructions):
+        own = parts.get(user, whole)
+        needed[user] = min(1.0, sum(own.values()))
+        updates = _updates(user)
+        for position, operand in enumerate(user.operands):
+            count = operand.shape.element_count or 1
+            asked: dict[object, float]
+            if position == 0 and user.opcode in _SLICING:
+                asked = {user: needed[user] * user.shape.element_count / count}
+            elif position < len(updates):  # a scatter combines its updates with what was there
+                asked = {user: updates[position].shape.element_count * (user.opcode == "scatter") / count}
+            elif needed[user] == 1:
+                asked = whole
+            elif user.opcode == "broadcast":
+                asked = {user: needed[user] * user.shape.element_count / count}
+            else:
+                asked = own if user.opcode in _ONE_FOR_ONE and count >= user.shape.element_count else whole
+            parts[operand] |= asked
+    return needed
 
 
 def _fusion_writes(body: Computation) -> int | None:

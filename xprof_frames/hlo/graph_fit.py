@@ -8,7 +8,7 @@ gets an instruction only if all the ways with the least penalty agree on it.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from xprof_frames.hlo.launchers import Kernel, Launcher, Role
@@ -45,11 +45,13 @@ def _role(launcher: Launcher, seen: _Seen) -> Role | None:
     return launcher.role(seen)
 
 
-def _fit(schedule: Schedule, kernels: Sequence[_Seen], among: set[Launcher]) -> list[Place | None] | None:
-    """The place of each kernel, where that is clear. None if they do not fit the schedule in any way."""
-    successors = functools.cache(lambda launcher: schedule.successors(launcher, among).items())
+def _fit(
+    schedule: Schedule, before: list[_Seen], own: list[_Seen], after: list[_Seen], among: set[Launcher]
+) -> list[Place | None] | None:
+    """The place of each `own` kernel, where that is clear. None if they do not fit the schedule at all."""
+    successors = functools.cache(lambda launcher, back: schedule.successors(launcher, among, back).items())
 
-    def options(penalties: dict[_State, int]) -> Iterator[tuple[_State, int, _Way]]:
+    def options(penalties: dict[_State, int], back_penalty: int) -> Iterator[tuple[_State, int, _Way]]:
         """Who may launch the next kernel. The first may belong to any instruction, at any stage."""
         if not penalties:
             for launcher in among:
@@ -62,15 +64,16 @@ def _fit(schedule: Schedule, kernels: Sequence[_Seen], among: set[Launcher]) -> 
                 if launcher.silence is None:
                     continue
                 penalty += launcher.silence + 1
-            for following, between in successors(launcher):
+            for following, between in successors(launcher, back_penalty):
                 yield (following, _SET_UP), penalty + between, (state, True)
 
     penalties: dict[_State, int] = {}
     best_ways: list[dict[_State, list[_Way]]] = []
-    for kernel in kernels:
+    for position, kernel in enumerate([*before, *own, *after], -len(before)):
         reached: dict[_State, int] = {}
         ways: dict[_State, list[_Way]] = {}
-        for (launcher, stage), penalty, way in options(penalties):
+        # A graph seldom reaches from one turn or run into the next.
+        for (launcher, stage), penalty, way in options(penalties, int(0 < position < len(own))):
             if (role := _role(launcher, kernel)) and (move := _MOVES[role][stage]):
                 state, total = (launcher, move[1]), penalty + move[0]
                 if total < reached.get(state, total + 1):
@@ -83,7 +86,7 @@ def _fit(schedule: Schedule, kernels: Sequence[_Seen], among: set[Launcher]) -> 
         penalties = {state: penalty for state, penalty in reached.items() if penalty <= most}
         best_ways.append(ways)
 
-    least, firsts = min(penalties.values(), default=0), dict(successors(None))
+    least, firsts = min(penalties.values(), default=0), dict(successors(None, 0))
     states = {state for state, penalty in penalties.items() if penalty == least}
     places: list[Place | None] = []
     for ways in reversed(best_ways):
@@ -94,34 +97,29 @@ def _fit(schedule: Schedule, kernels: Sequence[_Seen], among: set[Launcher]) -> 
         starts = all(starts for _, starts in taken)
         places.append(None if others else Place(launcher.name, starts, launcher in firsts))
         states = {before for before, _ in taken if before}
-    return places[::-1]
+    return places[::-1][len(before) :][: len(own)]
 
 
-def _fit_by_lane(schedule: Schedule, kernels: Sequence[_Seen]) -> list[Place | None] | None:
-    """`_fit` for collectives, copies and the rest, each on their own, since a graph may overlap them."""
-    generated = {each.author.code for each in kernels if isinstance(each, Kernel) and each.author}
+def _lanes(own: list[_Seen], is_concurrent: bool) -> Callable[[_Seen], str]:
+    """Kernels of one lane run in the schedule's order. Collectives and copies may run beside the rest."""
+    generated = {each.author.code for each in own if isinstance(each, Kernel) and each.author}
 
     def lane(seen: _Seen) -> str:
+        if not is_concurrent:
+            return "compute"
         if isinstance(seen, Kernel):
             return seen.lane
         if seen.collective:
             return "collective"
         return "copy" if seen.may_copy and seen.code not in generated else "compute"
 
-    places: list[Place | None] = [None] * len(kernels)
-    for name in dict.fromkeys(map(lane, kernels)):
-        positions = [n for n, each in enumerate(kernels) if lane(each) == name]
-        among = {each for each in schedule.launchers if lane(each) == name}
-        found = _fit(schedule, [kernels[n] for n in positions], among)
-        if not found and name == "compute":  # Then nothing vouches for this being the graph's program.
-            return None
-        for position, place in zip(positions, found or (), strict=False):
-            places[position] = place
-    return places
+    return lane
 
 
-def places(schedule: Schedule, before: _Named, own: _Named, after: _Named) -> Sequence[Place | None]:
-    """The places of a graph's `own` kernels.
+def places(
+    schedule: Schedule, before: _Named, own: _Named, after: _Named, is_concurrent: bool
+) -> list[Place | None]:
+    """The places of a graph's `own` kernels. It `is_concurrent` if they are on several streams.
 
     The kernels around them tell apart graphs that look alike, such as those of two layers. They are left out
     if they do not fit, since the trace may have lost what lay between.
@@ -132,9 +130,17 @@ def places(schedule: Schedule, before: _Named, own: _Named, after: _Named) -> Se
         """Without the ops that launch nothing by the schedule, such as a loop that copies its test."""
         return list(filter(None, (schedule.by_name.get(op) if op else kernel(name) for name, op in kernels)))
 
-    inside = [schedule.by_name.get(op or "") or kernel(name) for name, op in own]
-    for earlier, later in ((context(before), context(after)), ([], [])):
-        window = [*earlier, *inside, *later]
-        if found := _fit(schedule, window, set(schedule.launchers)) or _fit_by_lane(schedule, window):
-            return found[len(earlier) :][: len(inside)]
-    return [None] * len(inside)
+    window = (
+        context(before),
+        [schedule.by_name.get(op or "") or kernel(name) for name, op in own],
+        context(after),
+    )
+    lane, found = _lanes(window[1], is_concurrent), {}
+    for name in dict.fromkeys(map(lane, window[1])):
+        earlier, inside, later = ([each for each in part if lane(each) == name] for part in window)
+        among = {each for each in schedule.launchers if lane(each) == name}
+        fitted = _fit(schedule, earlier, inside, later, among) or _fit(schedule, [], inside, [], among)
+        if not fitted and name == "compute":  # Then nothing vouches for this being the graph's program.
+            return [None] * len(own)
+        found[name] = iter(fitted or ())
+    return [next(found[lane(each)], None) for each in window[1]]

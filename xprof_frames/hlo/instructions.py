@@ -81,7 +81,8 @@ FACTS = pl.Schema(
         ),
         **dict.fromkeys(["deduplicated_name", "source_file", "source_stack"], pl.String),
         "source_line": pl.Int64,
-        "matmul_type": pl.String,
+        **dict.fromkeys(["matmul_type", "matmul_unit"], pl.String),
+        "matmul_passes": pl.Int64,
         "flops": pl.Float64,
         **dict.fromkeys(["read_bytes", "written_bytes", "payload_bytes", "group_size"], pl.Int64),
     }
@@ -116,6 +117,7 @@ class Describer:
                 stack,
                 line,
                 model.matmul_type(instruction),
+                *model.matmul_unit(instruction),
                 *model.cost(instruction),
                 *collectives.size_of(instruction, model.module),
             )

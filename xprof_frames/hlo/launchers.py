@@ -23,6 +23,15 @@ _LIBRARIES = {
     r"__(cudnn|miopen)\$conv": "fprop|[dw]grad|convol|conv[123]d|winograd|implicit_gemm",
     _GEMM: "nvjet|gem[mv]|cutlass|cublas|^Cijk_",
 }
+_MAY_CALL_LIBRARIES = (
+    "custom-call",
+    "fft",
+    "cholesky",
+    "triangular-solve",
+    "sort",
+    "partition-id",
+    "replica-id",
+)
 _COPYING = ("copy", "copy-start", "slice", "dynamic-slice", "dynamic-update-slice")
 
 
@@ -101,14 +110,22 @@ class Launcher:
         self.is_custom_call = instruction.opcode == "custom-call"
         self._original = instruction.proto.metadata.deduplicated_name or self.name
         is_fusion, result = instruction.opcode == "fusion", _result_opcode(instruction)
-        is_generated = is_fusion and instruction.proto.fusion_kind != "kCustom"
+        is_generated = (
+            instruction.opcode not in _MAY_CALL_LIBRARIES and instruction.proto.fusion_kind != "kCustom"
+        )
         self.collective = _kind_of_call(instruction, _COLLECTIVES)
         self._library = _kind_of_call(instruction, _LIBRARIES)
         self.may_copy, self._may_fill = result in _COPYING, result == "broadcast"
-        self._has_setup = not is_generated or result in ("scatter", "sort")
+        self._has_setup = not is_generated or bool(self.collective) or result == "scatter"
         self._is_unknown = not (is_generated or self.collective or self._library or self.may_copy)
         # The penalty for launching nothing; None where that cannot be. XLA may spare a copy.
-        self.silence = None if is_fusion and not self.may_copy else 1 if self._is_unknown else 3
+        self.silence = (
+            None
+            if is_fusion and not self.may_copy
+            else 3
+            if self.collective or self._library or self.may_copy
+            else 1
+        )
 
     def role(self, kernel: Kernel) -> Role | None:
         """None if it cannot have launched this kernel."""

@@ -1,6 +1,7 @@
 """The FLOPs of matrix products and convolutions, as instructions and as calls of libraries."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -28,6 +29,9 @@ _CALLS = (
     _ONEDNN_CONVOLUTION,
 )
 _MAX_WINDOW = 1 << 20
+_HIGHEST = 2
+# By their numbers in PrecisionConfig: the type of the factors, and the passes if there are several.
+_ALGORITHMS = ["", *"f8 f8 f16 f16 bf16 bf16 bf16_x3 bf16_x6 tf32 tf32_x3 f32 f64 bf16_x9".split()]
 
 
 def is_product(instruction: Instruction) -> bool:
@@ -35,6 +39,10 @@ def is_product(instruction: Instruction) -> bool:
     if instruction.opcode == "custom-call":
         return instruction.proto.custom_call_target.startswith(_CALLS)
     return instruction.opcode in _OPCODES
+
+
+def is_library_convolution(instruction: Instruction) -> bool:
+    return instruction.proto.custom_call_target.startswith(_CONVOLUTION_CALLS)
 
 
 def flops(instruction: Instruction) -> int:
@@ -51,8 +59,11 @@ def flops(instruction: Instruction) -> int:
     return _dot(first, result, proto.dot_dimension_numbers.lhs_contracting_dimensions)
 
 
-def flops_of_call(call: Instruction, config: Any) -> int:
-    """The FLOPs of a product that a library computes, given the call's parsed `backend_config`."""
+def flops_of_call(call: Instruction, config: Any, *, with_padding: bool = True) -> int:
+    """The FLOPs of a product that a library computes, given the call's parsed `backend_config`.
+
+    cuDNN and MIOpen also multiply the zeros around a convolution's image, which the model does not need.
+    """
     proto, target = call.proto, call.proto.custom_call_target
     result = call.shape.arrays[0]  # the rest is workspace
     first, second = (each.shape for each in call.operands[:2])
@@ -72,10 +83,23 @@ def flops_of_call(call: Instruction, config: Any) -> int:
         output_axis = int(config["onednn_conv_config"]["kernel"]["filter"].get("output_feature_dim", 0))
         return 2 * result.element_count * second.element_count // second.dims[output_axis]
     if "BackwardInput" in target:  # the window and labels are those of the forward pass
-        return _convolution(proto, result, second, first)
+        return _convolution(proto, result, second, first, with_padding)
     if "BackwardFilter" in target:
-        return _convolution(proto, first, result, second)
-    return _convolution(proto, first, second, result)
+        return _convolution(proto, first, result, second, with_padding)
+    return _convolution(proto, first, second, result, with_padding)
+
+
+def unit(product: Instruction, stored: str, config: bytes) -> tuple[str, int]:
+    """The type in which a GPU multiplies factors of the type `stored`, and how many passes that takes."""
+    precision = product.proto.precision_config
+    named = re.search(rb'"ALG_DOT_(\w+)"', config)  # A library's call has its precision in its configuration.
+    numbered = _ALGORITHMS[precision.algorithm] if 0 <= precision.algorithm < len(_ALGORITHMS) else ""
+    if algorithm := (named[1].decode() if named else numbered).lower():
+        passes = re.search(r"_x(\d)$", algorithm)
+        return algorithm.removeprefix("any_").partition("_")[0], int(passes[1]) if passes else 1
+    is_highest = _HIGHEST in precision.operand_precision or b'"HIGHEST"' in config
+    real = {"c64": "f32", "c128": "f64"}.get(stored, stored)
+    return "tf32" if real == "f32" and not is_highest else real, 1
 
 
 def _size(shape: Shape, axes: Iterable[int | str]) -> int:
@@ -96,8 +120,8 @@ def _ragged(left: Shape, right: Shape, bound_axes: Sequence[int | str]) -> int:
     return 2 * left.element_count * right.element_count // _size(right, bound_axes)
 
 
-def _convolution(proto: Any, image: Shape, kernel: Shape, output: Shape) -> int:
-    """Two FLOPs per product with an element of the image. Padding and the holes of dilation are free."""
+def _convolution(proto: Any, image: Shape, kernel: Shape, output: Shape, with_padding: bool = False) -> int:
+    """Two FLOPs per product with an element of the image. The holes of dilation are free."""
     numbers = proto.convolution_dimension_numbers
     products = (
         output.dims[numbers.output_batch_dimension]
@@ -111,7 +135,10 @@ def _convolution(proto: Any, image: Shape, kernel: Shape, output: Shape) -> int:
         strict=True,
     )
     for window, image_axis, output_axis in axes:
-        products *= _meetings(window, image.dims[image_axis], output.dims[output_axis])
+        if with_padding and window.base_dilation <= 1:
+            products *= window.size * output.dims[output_axis]
+        else:
+            products *= _meetings(window, image.dims[image_axis], output.dims[output_axis])
     return int(2 * products)
 
 

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array
 from xprof_frames.errors import BadDataError
 from xprof_frames.formats.space import Problem
-from xprof_frames.model import layout, stat_columns
+from xprof_frames.model import carried
+from xprof_frames.model.carried import Program
 from xprof_frames.model.host import Host
 from xprof_frames.model.shard import Shard, remembered
-from xprof_frames.names import module_name, module_program_id
 
 if TYPE_CHECKING:
     from xprof_frames.hlo import buffers
@@ -26,50 +22,18 @@ if TYPE_CHECKING:
     from xprof_frames.hlo.fusions import Fusions
 
 _Result = TypeVar("_Result")
-HLO_STATS = ("Hlo Proto", "HLO Proto")
 _MOST_PARSED = 256  # results that are kept for a store, whose programs need not all fit in memory
 _TUPLE_TABLE_BYTES = 4096  # XLA never traces the pointers of tuples, which take less than this
 
 
-@dataclass(frozen=True, eq=False)
-class Program:
-    """A program as a host carries it. `data` is its serialized HloProto, if that was recorded."""
-
-    id: int
-    name: str | None
-    data: bytes | None
-
-    @cached_property
-    def digest(self) -> bytes:
-        return hashlib.blake2b(self.data or b"", digest_size=16).digest()
-
-
-def entry_rows(shard: Shard) -> Array:
-    """The rows of the metadata entries that stand for programs."""
-    names = shard.space.planes["name"].to_list()
-    on_plane = np.array([(name or "").startswith(layout.METADATA_PLANE) for name in names], bool)
-    return np.flatnonzero(on_plane[shard.space.metadata["plane"].to_numpy()])
-
-
-def identify(shard: Shard, rows: Array) -> pl.DataFrame:
-    """`host_key`, `program_id` and `module` of metadata entries. The name is more reliable than the id."""
-    entries, name = shard.space.metadata[rows], pl.col("name")
-    return entries.select(
-        host_key=shard.space.host_of_planes[entries["plane"].to_numpy()],
-        program_id=module_program_id(name).fill_null(pl.col("id").reinterpret(signed=False)),
-        module=module_name(name),
-    )
-
-
 @remembered
 def programs(shard: Shard) -> dict[tuple[int, int], Program]:
-    """The programs of a shard's hosts, by `host_key` and program id."""
-    rows, found = entry_rows(shard), dict[tuple[int, int], Program]()
-    protos = (stat_columns.column(shard.space.metadata_stats, name, rows, pl.Binary) for name in HLO_STATS)
-    for (host, number, name), *data in zip(identify(shard, rows).rows(), *protos, strict=True):
-        if (host, number) not in found or not found[host, number].data:
-            found[host, number] = Program(number, name, next(filter(None, data), None))
-    return found
+    """The programs of a shard's hosts, by `host_key` and their id in the run."""
+    ids = carried.run_ids(shard)
+    return {
+        (key[0], ids.get(key, each.id)): replace(each, id=ids[key]) if key in ids else each
+        for key, each in carried.by_own_id(shard).items()
+    }
 
 
 def _once(host: Host, key: object, derive: Callable[[], _Result]) -> _Result:
@@ -118,6 +82,21 @@ def model(shard: Shard, host_key: int, program_id: int | None) -> CostModel | No
     program = programs(shard).get((host_key, program_id)) if program_id is not None else None
     result = _parse(shard.hosts[host_key], program) if program else None
     return None if isinstance(result, str) else result
+
+
+def meshes(shard: Shard, host_key: int, program_id: int | None) -> list[str]:
+    """`collectives.meshes` of a program; none if it is missing or corrupt."""
+    from xprof_frames.hlo import collectives
+    from xprof_frames.hlo.module import parse_module_proto
+
+    program = programs(shard).get((host_key, program_id)) if program_id is not None else None
+    if not program or not (data := program.data):
+        return []
+    try:
+        key = program.digest, "meshes"
+        return _once(shard.hosts[host_key], key, lambda: collectives.meshes(parse_module_proto(data)))
+    except BadDataError:  # the diagnostics tell of it
+        return []
 
 
 def fusions(shard: Shard, host_key: int, program_id: int) -> Fusions | None:

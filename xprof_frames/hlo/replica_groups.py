@@ -114,3 +114,23 @@ def parse(spelling: str | None) -> Groups | None:
     ids = [each for members in groups.members for each in members]
     is_partition = ids and all(groups.members) and len(set(ids)) == len(ids) and max(ids) < _MOST_DEVICES
     return groups if is_partition else None
+
+
+@functools.lru_cache(maxsize=256)
+def on_mesh(spelling: str | None, mesh: str) -> str | None:
+    """The same groups, spelled as axes of a mesh such as `mesh['data'=2]`; None if they run along no axes."""
+    groups = parse(spelling)
+    axes = [name for name, size in re.findall(rf"{_AXIS}=(\d+)", mesh.partition("]")[0][5:]) if size != "1"]
+    if not groups or groups.pairs or not axes:
+        return None
+
+    def along(names: list[str]) -> str:
+        return mesh + " {" + ",".join(f"'{name}'" for name in names) + "}"
+
+    def first_group(found: Groups | None) -> set[int]:
+        return set(min(found.members, key=min)) if found else set()
+
+    text = along([name for name in axes if first_group(parse(along([name]))) <= first_group(groups)])
+    respelled = parse(text)
+    is_same = respelled and sorted(map(sorted, respelled.members)) == sorted(map(sorted, groups.members))
+    return text if is_same else None

@@ -14,7 +14,6 @@ from xprof_frames.hlo.module import Computation, Instruction, Module
 
 CONTROL_FLOW = ("while", "conditional", "call")
 _MOST_PENALTY_BETWEEN = 6  # two library calls in a row that launch nothing, or six unknown calls
-_NEW_RUN_PENALTY = 1
 
 _Point = Instruction | Computation  # just before an instruction, or at the end of a computation
 
@@ -28,13 +27,14 @@ class Schedule:
     """The instructions that launch work, and the ways from one to the next through loops and branches."""
 
     def __init__(self, module: Module) -> None:
-        self._entry = module.entry
         self._ways: dict[_Point, list[_Point]] = defaultdict(list)
+        self._ways_back: dict[_Point, list[_Point]] = defaultdict(list)  # to the next turn, or the next run
         self._launcher_at: dict[_Point, Launcher] = {}
         self._after: dict[Launcher, _Point] = {}
         self.by_name: dict[str, Launcher] = {}
         points_of = functools.cache(lambda computation: [*module.in_order(computation), computation])
         self._start: _Point = points_of(module.entry)[0]
+        self._ways_back[module.entry].append(self._start)
         reached = {module.entry}
         for computation in reversed(module.callees_first):
             for each, following in itertools.pairwise(
@@ -44,7 +44,10 @@ class Schedule:
                     reached.update(each.calls)
                     starts = self._ways[each] = [points_of(callee)[0] for callee in each.calls]
                     for callee in each.calls:
-                        self._ways[callee] += [following, *(starts if each.opcode == "while" else ())]
+                        self._ways[callee].append(following)
+                    if each.opcode == "while" and each.calls:  # It calls its body, and its test.
+                        self._ways[each.calls[-1]].append(starts[0])
+                        self._ways_back[each.calls[0]] += starts
                     continue
                 self._ways[each] = [following]
                 if _launches(each):
@@ -62,7 +65,9 @@ class Schedule:
             return Kernel("compute", author, Role.MAIN if is_one_of_several else Role.ONLY)
         return Kernel.of_library(name)
 
-    def successors(self, launcher: Launcher | None, among: Collection[Launcher]) -> dict[Launcher, int]:
+    def successors(
+        self, launcher: Launcher | None, among: Collection[Launcher], back_penalty: int
+    ) -> dict[Launcher, int]:
         """Those `among` these that may launch next, or first, with a penalty for what is passed over."""
         found: dict[Launcher, int] = {}
         tie_break, seen = itertools.count(1), set[_Point]()
@@ -72,14 +77,12 @@ class Schedule:
             if point in seen or penalty > _MOST_PENALTY_BETWEEN:
                 continue
             seen.add(point)
-            ways, here = self._ways[point], self._launcher_at.get(point)
-            if here and here in among:
+            if (here := self._launcher_at.get(point)) and here in among:
                 found[here] = penalty
                 if here.silence is None:
                     continue
                 penalty += here.silence
-            elif point is self._entry:
-                ways, penalty = [self._start], penalty + _NEW_RUN_PENALTY
-            for way in ways:
-                heapq.heappush(waiting, (penalty, next(tie_break), way))
+            for ways, more in ((self._ways[point], 0), (self._ways_back[point], back_penalty)):
+                for way in ways:
+                    heapq.heappush(waiting, (penalty + more, next(tie_break), way))
         return found

@@ -11,13 +11,13 @@ from xprof_frames.hlo.shape import Shape, numbered
 
 ELEMENTWISE = frozenset(
     """abs add and clamp compare complex convert bitcast-convert count-leading-zeros ceil divide floor
-    fma imag is-finite maximum minimum multiply negate not or popcnt real reduce-precision remainder
+    fma imag is-finite maximum minimum mulhi multiply negate not or popcnt real reduce-precision remainder
     round-nearest-afz round-nearest-even select shift-left shift-right-arithmetic
     shift-right-logical sign stochastic-convert subtract xor""".split()
 )
 TRANSCENDENTAL = frozenset(
-    """acos acosh asin asinh atan2 atanh cbrt cosh cosine erf exponential exponential-minus-one log
-    log-plus-one logistic power rsqrt sine sinh sqrt tan tanh""".split()
+    """acos acosh asin asinh atan2 atanh cbrt cosh cosine erf exp2 exponential exponential-minus-one log
+    log2 log-plus-one logistic power rsqrt sine sinh sqrt tan tanh""".split()
 )
 _FORMATTING = frozenset({"transpose", "copy", "reshape", "dynamic-reshape"})
 _FUSION_KINDS = {"kLoop": "loop", "kInput": "input", "kOutput": "output", "kCustom": "custom"}

@@ -64,6 +64,10 @@ class Backend:
         """By `plane_row`, the `global_id` that a device has in its job, where the trace records one."""
         return layout.planes(shard).clear().select("plane_row", global_id=pl.lit(None, pl.Int64))
 
+    def trials(self, shard: Shard) -> Ops:
+        """The kernels that the compiler tried out. Only XProf counts them as ops."""
+        return executions.NO_OPS
+
     def async_ops(self, shard: Shard) -> Ops:
         """The transfers that the trace shows as one event from start to done, on a line of their own."""
         return executions.NO_OPS

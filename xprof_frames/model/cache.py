@@ -12,7 +12,7 @@ from xprof_frames.model.schema import DType, conform
 from xprof_frames.model.shard import Shard, per_filter
 
 # Raise this when a rule changes the totals or the figures. Stores then compute theirs again.
-RULES_VERSION = 4
+RULES_VERSION = 5
 
 _Result = TypeVar("_Result")
 _Query = Callable[[Shard], pl.DataFrame]

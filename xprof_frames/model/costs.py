@@ -7,7 +7,7 @@ from xprof_frames.model.schema import DType
 COLUMNS: dict[str, DType] = {
     # Costs are those of one occurrence.
     **dict.fromkeys(["recorded_flops", "recorded_model_flops", "estimated_flops"], pl.Float64),
-    "estimated_model_flops": pl.Float64,  # of fused attention alone
+    "estimated_model_flops": pl.Float64,  # of fused attention and library convolutions alone
     "is_minor_kernel": pl.Boolean,  # another kernel of its execution carries the cost
     **dict.fromkeys(["recorded_bytes", "estimated_read_bytes", "estimated_written_bytes"], pl.Int64),
     # What the events of a TPU custom call add to the costs of their metadata.
@@ -15,6 +15,8 @@ COLUMNS: dict[str, DType] = {
     "extra_bytes": pl.Int64,
     "memory_breakdown": pl.Binary,
     "matmul_type": pl.String,  # what the matrix products of an estimate multiply, such as `bf16`
+    "matmul_unit": pl.String,  # what a GPU multiplies them as, such as `tf32`
+    "matmul_passes": pl.Int64,  # how often, where an algorithm makes up a wide type from a narrow one
 }
 _ASYNC_CATEGORY = r"-(start|update|done)$|^(host )?(send|recv)$"
 _ASYNC_NAME = r"-(start|done)(\.\d+|\.clone)*$"  # such as the fusions of an async collective

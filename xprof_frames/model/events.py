@@ -15,7 +15,7 @@ from xprof_frames.model.shard import Shard, Shards
 
 PLANE_KIND = text("`host`, `device`, `custom` or `other`. A `device` plane such as `#Chip0 Misc` has no ops.")
 LINE_KIND = text(
-    "`ops`, `async_ops`, `modules`, `steps`, `thread`, `derived` (repeats other lines) or `other`."
+    "`ops`, `async_ops`, `modules`, `steps`, `thread`, `counters`, `derived` (a repeat) or `other`."
 )
 
 EVENTS = Table(

@@ -8,10 +8,12 @@ from xprof_frames.model.layout import BACKENDS, METADATA_PLANE
 from xprof_frames.model.memories import ON_CHIP
 from xprof_frames.model.shard import Shard
 
-# The peaks of narrow types, by how a type's name starts. Wider ones use the 16-bit `peak_flops_per_s`.
-NARROW_PEAKS = {family: f"peak_{family}_flops_per_s" for family in ("f8", "s8", "f6", "f4")}
+# The peaks of products, by how their type's name starts. 16-bit types, and other ops, use `peak_flops_per_s`.
+TYPE_PEAKS = {
+    family: f"peak_{family}_flops_per_s" for family in ("tf32", "f32", "f64", "f8", "s8", "f6", "f4")
+}
 MEMORY_PEAKS = {"hbm": "peak_bytes_per_s", **{memory: f"peak_{memory}_bytes_per_s" for memory in ON_CHIP}}
-PEAKS = ["peak_flops_per_s", *NARROW_PEAKS.values(), *MEMORY_PEAKS.values()]
+PEAKS = ["peak_flops_per_s", *TYPE_PEAKS.values(), *MEMORY_PEAKS.values()]
 
 
 @figures(hardware=pl.String, memory_bytes=pl.Int64, **dict.fromkeys(PEAKS, pl.Float64))
@@ -47,8 +49,9 @@ def _allocator_capacities(shard: Shard) -> pl.DataFrame:
     )
 
 
-def peak_flops_for(element_type: pl.Expr) -> pl.Expr:
-    """From a host's `PEAKS`, the one for products of this type. Narrower integers run as 8-bit ones."""
-    family = element_type.str.replace(r"^[su][1248]$", "s8").str.head(2)
-    narrow = (pl.when(family == name).then(peak) for name, peak in NARROW_PEAKS.items())
-    return pl.coalesce(*narrow, "peak_flops_per_s")
+def peak_flops() -> pl.Expr:
+    """From a host's `PEAKS`, the one for an op's `matmul_unit`. Narrow integers run as 8-bit ones."""
+    family = pl.col("matmul_unit").str.replace(r"^[su][1248]$", "s8").str.replace(r"^(f[468])e.*", "$1")
+    of_type = (pl.when(family == name).then(peak) for name, peak in TYPE_PEAKS.items())
+    without_tf32 = pl.when(family == "tf32").then(TYPE_PEAKS["f32"])
+    return pl.coalesce(*of_type, without_tf32, "peak_flops_per_s") / pl.col("matmul_passes").fill_null(1)

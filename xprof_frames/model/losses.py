@@ -6,16 +6,20 @@ from xprof_frames import intervals
 from xprof_frames.model import devices, event_data, layout, module_runs, ops, step_annotations, step_marks
 from xprof_frames.model.cache import figures
 from xprof_frames.model.checks import DIAGNOSTICS
+from xprof_frames.model.launch_order import LATENCY_PS
 from xprof_frames.model.module_runs import SPAN
 from xprof_frames.model.shard import Shard, remembered
+from xprof_frames.names import COPY_KERNEL, FILL_KERNEL
 from xprof_frames.units import time_text
 
 _DROPPED = "Trace Buffers Dropped"
 _LAUNCH = r"^\w*Executable::Execute\b"
+_BUILDS_GRAPH = r"^(cu|cuda|hip)(Graph(Create|Add)|StreamBeginCapture)"
 _LEAST_UNCOVERED = 3  # One or two steps or launches beyond the edge of a device's trace are ordinary.
 _MESSAGES = {
     "dropped_buffers": "a device dropped its trace buffers, and {} are lost",
     "partial_device_trace": "the device trace covers a small part of the host's work, and {} are lost",
+    "launches_without_work": "the host launched work that the device's trace lacks, and {} are lost",
 }
 _SPAN = ["device_key", "start_ps", "end_ps"]
 
@@ -86,12 +90,70 @@ def _uncovered(shard: Shard) -> pl.DataFrame:
     return pl.concat([early, late]).select(_SPAN)
 
 
+def _launches(shard: Shard) -> pl.DataFrame:
+    """The launches of kernels and graphs in order, with the `device` and span of their work, or null."""
+    rows, launch = event_data.on_threads(shard, "correlation_id"), ["host_key", "correlation_id"]
+    kernels = event_data.spans(shard, layout.events_of(shard, "GPU", "ops"))
+    work = event_data.with_stats(shard, kernels, correlation_id=pl.UInt64)
+    work = work.group_by(launch).agg(
+        *SPAN, pl.col("device").first(), longest_ps=(pl.col("end_ps") - pl.col("start_ps")).max()
+    )
+    calls = event_data.spans(shard, rows).select("host_key", "event_id", launched_ps="start_ps")
+    calls = event_data.with_stats(shard, calls, correlation_id=pl.UInt64, device_id=pl.Int64)
+    name, has_work = pl.col("name"), pl.col("device").is_not_null()
+    # Other calls of the driver have such ids too, and a kernel that is recorded into a graph does not run.
+    is_kernel = has_work.any().over("host_key", "name") & ~name.str.contains(f"{COPY_KERNEL}|{FILL_KERNEL}")
+    is_recorded = ~has_work & name.str.contains(_BUILDS_GRAPH).any().over(has_work.cum_sum())
+    return (
+        calls.with_columns(event_data.stored_names(shard, rows))
+        .join(work, on=launch, how="left")
+        .sort(launch)
+        .filter(name.str.contains("GraphLaunch") | (is_kernel & ~is_recorded))
+    )
+
+
+def _unanswered(shard: Shard) -> pl.DataFrame:
+    """The time in which a GPU must have run the launches that have no work after them.
+
+    It reaches from the work of the launch before to that of the next one, or to the end of the host's trace.
+    """
+    if not len(layout.lines_of(shard, "GPU", "ops")) or not (calls := _launches(shard))["device"].has_nulls():
+        return ops.extents(shard).clear().select(_SPAN)
+    is_lost = pl.col("device").is_null()
+    nearest = pl.col("device").forward_fill().backward_fill().over("host_key", "device_id")
+    calls = calls.with_columns(is_lost=is_lost, device=nearest).drop_nulls("device")
+    threads = event_data.extents(shard.whole, pl.col("line_kind") == "thread", layout.own_times)
+    ends = threads.group_by(layout.planes(shard)["host_key"].gather(threads["plane_row"])).agg(
+        last=pl.max("end_ps")
+    )
+    calls = calls.with_columns(devices.keys_of(shard, calls)).join(ends, on="host_key", maintain_order="left")
+    resumed = pl.col("start_ps").backward_fill().over("device_key")
+    spans = calls.select(
+        "device_key",
+        "is_lost",
+        start_ps=pl.max_horizontal(
+            pl.col("end_ps").cum_max().forward_fill().over("device_key"), "launched_ps"
+        ),
+        end_ps=resumed.fill_null(pl.col("last")),
+        # A capture that stops with work in the queue lacks only the kernel that was running.
+        least_ps=pl.when(resumed.is_null()).then(pl.col("longest_ps").max().over("device_key") + LATENCY_PS),
+    )
+    return spans.filter(
+        "is_lost", pl.col("end_ps") - pl.col("start_ps") > pl.col("least_ps").fill_null(0)
+    ).select(_SPAN)
+
+
 @remembered
 def lost(shard: Shard) -> pl.DataFrame:
     """The lost spans, which are disjoint, with their `device_key`, `duration_ps` and `kind`."""
     dropped = intervals.union(_dropped(shard), "device_key")
-    uncovered = intervals.subtract(_uncovered(shard), dropped, "device_key")
-    kinds = {"dropped_buffers": dropped, "partial_device_trace": uncovered}
+    unanswered = intervals.subtract(_unanswered(shard), dropped, "device_key")
+    uncovered = _uncovered(shard).join(unanswered, on="device_key", how="anti")
+    kinds = {
+        "dropped_buffers": dropped,
+        "launches_without_work": unanswered,
+        "partial_device_trace": intervals.subtract(uncovered, dropped, "device_key"),
+    }
     return pl.concat(spans.with_columns(kind=pl.lit(kind)) for kind, spans in kinds.items())
 
 

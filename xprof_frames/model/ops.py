@@ -62,6 +62,7 @@ OPS = Table(
         "The type that a matrix product multiplies; on a TPU, the narrowest matrix of its op."
     ),
     family=text("What alike instructions share: their kind and work, without their numbers."),
+    is_unplaced=flag("Whether it is a kernel of a graph whose instruction is unknown; null off GPUs."),
 )
 
 
@@ -92,6 +93,8 @@ def _all_ops(shard: Shard, side: str) -> Ops:
     if side in SIDES:
         return _by_host(shard, [each.ops(shard) for each in BACKENDS.values() if each.side == side])
     on_device = _all_ops(shard, "device")
+    if side == "with_trials":
+        return _by_host(shard, [on_device, *(each.trials(shard) for each in BACKENDS.values())])
     with_devices = definitions(shard, on_device, "host_key").to_series().unique()
     if side == "main" and len(with_devices) == len(shard.hosts):
         return on_device
@@ -106,7 +109,8 @@ def _all_ops(shard: Shard, side: str) -> Ops:
 def ops_of(shard: Shard, side: str) -> Ops:
     """The ops that the filter left on the `device`, on the `host`, on `both`, or on each host's `main` side.
 
-    The main side is the device, except on a host that has no device ops.
+    The main side is the device, except on a host that has no device ops. `with_trials` adds the autotuner's
+    kernels to the device's ops.
     """
     found = _all_ops(shard, side)
     return replace(found, executions=shard.visible(found.executions))

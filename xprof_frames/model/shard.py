@@ -58,6 +58,11 @@ class Shard:
         return replace(self, is_filtered=False) if self.is_filtered else self
 
     @property
+    def has_peers(self) -> bool:
+        """Whether one of its runs has several hosts, here or in other shards."""
+        return len(by_run(self.hosts)) < len(self.hosts) or any(map(self.peers.has_others, self.hosts))
+
+    @property
     def stored(self) -> Stored | None:
         return self.hosts[0].stored if self.hosts else None
 
@@ -170,6 +175,9 @@ class _Peers:
     def __init__(self, hosts: Iterable[Host] = (), recent: "_Recent | None" = None) -> None:
         self._runs, self._recent = by_run(hosts), recent
         self._settled: dict[tuple[str, str], pl.DataFrame] = {}
+
+    def has_others(self, host: Host) -> bool:
+        return len(self._runs.get(host.run, ())) > 1
 
     def settled(self, name: str, hosts: Sequence[Host]) -> dict[str, pl.DataFrame]:
         """The result of the `across_run` function of this name, for each run that has hosts besides these."""

@@ -34,7 +34,8 @@ _JAX_PLUMBING = [
     r"(?:while|scan)(?:/(?:body|cond|body_pred))?",
     r"cond(?:/branch_\d+_fun)?",
     r"(?:closed|core|xla|remat)_call|p?jit|shard_map|shmap_body",
-    r"checkpoint|remat2?|rematted_computation",
+    r"eval_jaxpr|(?:linear|xla_metadata|named)_call|call_(?:exported|hi_primitive\w*)|compute_on|run_(?:scoped|state)",
+    r"checkpoint|remat(?:2|_opt)?|rematted_computation",
     r"custom_(?:jvp|vjp|vmap|transpose)_call(?:_jaxpr)?|custom_lin",
     r"einsum(?:_\d+)?|[^/]*(?:->|=)[^/]*",  # also an einsum's subscripts, and a kernel's settings
 ]

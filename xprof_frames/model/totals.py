@@ -7,7 +7,7 @@ import polars as pl
 
 from xprof_frames.arrays import Array, chunks, exact_sum, first_alike, saturate
 from xprof_frames.formats import load
-from xprof_frames.model import cache, ops
+from xprof_frames.model import cache, carried, ops
 from xprof_frames.model.executions import DEFINITIONS, OPTIONAL, execution_column
 from xprof_frames.model.shard import Shard, per_filter
 
@@ -126,8 +126,11 @@ def totals(shard: Shard, side: str, columns: Sequence[str], by: Sequence[str] = 
         wanted = [ops.DERIVED.get(name, pl.col(name)).alias(name) for name in columns]
         needed = dict.fromkeys(name for each in wanted for name in each.meta.root_names())
         schema = pl.Schema({name: TOTALS.get(name, pl.String) for name in needed})
-        rows = stored.cached(shard.hosts, "totals", schema).lazy()
-        return rows.filter(ops.DERIVED["side"] == side).select(wanted).collect(engine="in-memory")
+        rows = stored.cached(shard.hosts, "totals", schema)
+        if "program_id" in schema and (ids := carried.run_ids(shard)):  # A store keeps each host's own ids.
+            keys = rows.select("run", "host").join(shard.names, on=["run", "host"], maintain_order="left")
+            rows = carried.with_ids(rows.with_columns(keys["host_key"]), ids)
+        return rows.lazy().filter(ops.DERIVED["side"] == side).select(wanted).collect(engine="in-memory")
     return computed(shard, side, columns, by).select(*columns, *(f"by_{name}" for name in by))
 
 

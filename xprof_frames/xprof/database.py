@@ -8,7 +8,7 @@ import polars as pl
 from xprof_frames.arrays import INT64_MAX, Array, chunks, exact_sum, flagged
 from xprof_frames.backends import xla
 from xprof_frames.backends.gpu_executions import ESTIMATES
-from xprof_frames.model import activity, layout, links, ops, totals
+from xprof_frames.model import activity, carried, layout, links, ops, totals
 from xprof_frames.model.backend import is_helper
 from xprof_frames.model.executions import DEFINITIONS, execution_column
 from xprof_frames.model.shard import Shard
@@ -88,6 +88,7 @@ def _close(db: OpMetricsDb, times: pl.DataFrame) -> None:
 
 def _rows(shard: Shard, side: str, complete: bool, estimate_costs: bool) -> pl.DataFrame:
     """The totals that belong in the proto, with the fields that XProf fills in its own way."""
+    side = "with_trials" if side == "device" and not complete else side
     recorded = [name for name in (*DEFINITIONS, "host_key") if name not in activity.COLUMNS]
     rows, executions = totals.computed(shard, side, recorded), ops.ops_of(shard, side).executions
     on_tpu = pl.col("core_type").str.ends_with("_CORE")
@@ -103,6 +104,8 @@ def _rows(shard: Shard, side: str, complete: bool, estimate_costs: bool) -> pl.D
     )
     if not complete:
         rows = _uncorrected(shard, rows.filter("is_counted"), executions)
+        own_ids = {(host, run_id): own_id for (host, own_id), run_id in carried.run_ids(shard).items()}
+        rows = carried.with_ids(rows, own_ids)
     on_tensor_core = pl.col("core_type") == "TENSOR_CORE"
     return rows.with_columns(
         pl.when(estimate_costs, ~on_tpu | complete).then(pl.col(ESTIMATES)).name.keep(),

@@ -32,7 +32,9 @@ _DUTY_LINES = ("XLA Ops", "Sparse Core Ops", "XLA Modules", "Sparse Core Modules
 def device_times(shard: Shard, complete: bool) -> pl.DataFrame:
     """Per plane and device, the self time of its ops as `op_time_ps`, and XProf's `total_time_ps`."""
     place = ["plane_row", "device"]
-    rows = totals.computed(shard, "device", [*place, "core_type", "is_counted"])
+    rows = totals.computed(
+        shard, "device" if complete else "with_trials", [*place, "core_type", "is_counted"]
+    )
     op_times = (
         rows.filter(pl.col("is_counted") | complete).group_by(place).agg(op_time_ps=exact_sum("self_time_ps"))
     )
@@ -176,6 +178,14 @@ def precision_times(shard: Shard) -> tuple[int, int]:
     steps = event_data.own_stat(shard, "group_id", rows).zip_with(is_grouped, annotated)
     if not steps.count():
         return 0, 0
+    # XProf gives a copy that no annotation led to the step before it.
+    spans = event_data.spans(shard, rows).with_columns(step=steps)
+    windows = spans.drop_nulls("step").group_by("plane_row", "step").agg(SPAN)
+    following = pl.col("start_ps").shift(-1).over("plane_row", order_by="start_ps")
+    windows = windows.with_columns(end_ps=pl.max_horizontal("end_ps", following))
+    steps = steps.zip_with(
+        is_grouped, steps.fill_null(step_annotations.steps_at(spans, windows, "plane_row"))
+    )
     name = pl.lit(event_data.stored_names(shard, rows).fill_null(""))
     shapes = pl.lit(event_data.own_stat(shard, "shape", rows, pl.String).fill_null(""))
     is_half = (
