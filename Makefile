@@ -1,12 +1,12 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
-NEW_PYTHON ?= >=3.12
+NEW_PYTHON ?= >=3.13
 BIN := .venv/bin
 NATIVE := $(wildcard xprof_frames/formats/native/*)
 FUZZ_SECONDS ?= 600
 FUZZ_FLAGS = build/corpus/$* -max_total_time=$(FUZZ_SECONDS) -timeout=20 -artifact_prefix=build/
 
-.PHONY: demo test lint test-slow test-sanitized test-oldest test-newest-jax benchmark docs notebooks protos fuzz
+.PHONY: demo test lint test-slow test-sanitized test-oldest test-newest benchmark docs notebooks protos fuzz
 .SECONDARY:
 
 demo: .venv/has-base
@@ -39,10 +39,11 @@ test-oldest: .venv/has-dev
 	$(BIN)/uv pip install -q --python .venv-oldest -e ".[test]" $$($(BIN)/python -m tools.oldest_versions) perfetto==0.13.1
 	.venv-oldest/bin/python -m pytest -q -n auto --ignore tests/test_jax.py --deselect xprof_frames/api.py::xprof_frames.api.capture
 
-test-newest-jax: .venv/has-dev
-	$(BIN)/uv venv -q --clear --python "$(NEW_PYTHON)" .venv-jax
-	$(BIN)/uv pip install -q --python .venv-jax -e . "jax>=0.12" pytest
-	.venv-jax/bin/python -m pytest -q tests/test_jax.py
+# What a fresh install gets today. A warning of a change to come is an error, if our code causes it.
+test-newest: .venv/has-dev
+	$(BIN)/uv venv -q --clear --python "$(NEW_PYTHON)" .venv-newest
+	$(BIN)/uv pip install -q --upgrade --python .venv-newest -e ".[test]" "jax>=0.12"
+	.venv-newest/bin/python -m pytest -q -n auto
 
 benchmark: .venv/has-dev
 	$(BIN)/python -m benchmarks $(SUITES)

@@ -1,3 +1,6 @@
+import base64
+import gzip
+import re
 from pathlib import Path
 
 import pytest
@@ -7,6 +10,7 @@ from tests import spaces
 from tests.spaces import event, programs, rows, space, threads
 from tests.test_edits import written
 from tests.test_reading import put
+from xprof_frames.proto.xplane_pb2 import XSpace
 
 
 def test_anonymizing_leaves_no_trace(tmp_path):
@@ -14,7 +18,7 @@ def test_anonymizing_leaves_no_trace(tmp_path):
     stats = {
         "stack": spaces.Ref("/home/ann/a.py:1\n/home/ann/b.py:2"),
         "peer": "node7:80",
-        "other": "node77 /x/home/annex",
+        "other": "node77 and/or",
         "blob": b"\n\x05node7",
     }
     data = space(
@@ -25,7 +29,7 @@ def test_anonymizing_leaves_no_trace(tmp_path):
     )
     found = xf.read(written(xf.read(data).anonymize({"/home/ann/": "src/"}), tmp_path))
     assert rows(found.events, "name", *stats) == [
-        ("$src/a.py:3 f", "src/a.py:1\nsrc/b.py:2", "host0:80", "node77 /x/home/annex", b"")
+        ("$src/a.py:3 f", "src/a.py:1\nsrc/b.py:2", "host0:80", "node77 and/or", b"")
     ]
     assert rows(found.hlo, "source_file") == [("src/a.py",)]
     assert not any(
@@ -58,6 +62,53 @@ def test_nothing_is_replaced_twice_and_planes_keep_their_kind():
     ]
 
 
-def test_a_prefix_that_stays_is_reported():
-    with pytest.warns(xf.XprofFramesWarning, match="1 texts or programs of h still hold a source prefix"):
-        xf.read(saying("/mnt/home/ann/a.py", "h")).anonymize({"/home/ann/": ""})
+def anonymous_bytes(profile, folder):
+    return b"".join(Path(file).read_bytes() for file in profile.anonymize().write_xspace(folder))
+
+
+@pytest.mark.parametrize(
+    ("path", "left"),
+    [
+        ("/mnt/home/ann/proj/a.py:3", "src/a.py:3"),
+        ("/home/ann/My Project/a.py", "src/a.py"),
+        ("C:\\Users\\ann\\proj\\a.py", "src/a.py"),
+        ("/home/ann/.venv/lib/python3.12/site-packages/jax/api.py", "site-packages/jax/api.py"),
+        ("gs://ann-bucket/data/a.py", "src/a.py"),
+        ("jit(f)/layer/mul", "jit(f)/layer/mul"),
+    ],
+)
+def test_with_no_arguments_paths_lose_their_roots(path, left):
+    assert rows(xf.read(saying(path, "h")).anonymize().events, "says") == [(left,)]
+
+
+def test_a_user_and_the_short_name_of_a_machine_go_too():
+    found = xf.read(saying("ann at node7 ran /home/ann/p/a.py", "node7.lab.example")).anonymize()
+    assert rows(found.events, "run", "says") == [("run0", "user at host0 ran src/a.py")]
+
+
+@pytest.mark.parametrize("name", ["traces/rocm_jax_conv_older", "h100/lm_base"])
+def test_a_real_profile_keeps_its_lines_and_no_path(name, tmp_path):
+    profile = xf.read(spaces.h100("lm_base") if "h100" in name else spaces.shared(name))
+    data = anonymous_bytes(profile, tmp_path)
+    assert not re.search(rb"/(home|usr|opt|root|tmp|workspace)/", data)
+    before, after = (each.op_metrics().sort("program_id", "name") for each in (profile, xf.read(tmp_path)))
+    assert after.drop("run", "source_file", "long_name", "source_stack", strict=False).equals(
+        before.drop("run", "source_file", "long_name", "source_stack", strict=False)
+    )
+    assert after["source_file"].n_unique() == before["source_file"].n_unique()
+    assert profile.runs["run"].item() not in str(list(tmp_path.rglob("*")))
+
+
+def test_encoded_kernels_and_packed_stats_tell_nothing(tmp_path):
+    bytecode = b"ML\xefR" + bytes(range(90)) + b"/home/ann/kernel.py"
+    mosaic = base64.b64encode(bytecode).decode()
+    triton = 'ir = "ML\\EFR\\0D\\00\\01/home/ann/kernel.py\\00"'
+    text = f'HloModule m\nENTRY e {{ ROOT c = f32[] custom-call(), custom_call_target="t", backend_config={{"body":"{mosaic}"}} }}'
+    events = [
+        event(f'%c = f32[] custom-call(), backend_config={{"body":"{mosaic}"}}', config=triton, packed="")
+    ]
+    message = XSpace(planes=[threads(events), programs({1: text})])
+    message.planes[0].lines[0].events[0].stats[1].compressed_str_value = gzip.compress(b"/home/ann/a.py")
+    data = anonymous_bytes(xf.read(message), tmp_path)
+    assert b"custom-call" in data and b"ann" not in data and mosaic[-30:].encode() not in data
+    assert rows(xf.read(tmp_path).events, "packed") == [("src/a.py",)]

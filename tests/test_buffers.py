@@ -166,9 +166,16 @@ def test_shared_storage_counts_once_until_its_last_user_goes():
 
 def test_temporaries_without_a_trace_are_told_apart():
     found = carrying(program(trace))
-    assert rows(found.peak_memory(), "peak_bytes", "untraced_bytes") == [(LASTING, 6144)]
-    assert rows(found.memory_timeline(), "position", "bytes_in_use", "is_peak") == [(0, LASTING, True)]
+    assert rows(found.peak_memory(), "peak_bytes", "untraced_bytes") == [(LASTING + 6144, 6144)]
+    assert rows(found.memory_timeline(), "position", "bytes_in_use", "is_peak") == [(0, LASTING + 6144, True)]
     assert rows(found.diagnostics, "kind") == [("untraced_buffers",)]
+
+
+def test_a_program_without_a_trace_is_compared_by_its_total():
+    traced, untraced = carrying(program()), carrying(program(trace))
+    for by in ("op", "layer", "module"):
+        changes = xf.diff(untraced, traced, by, metric="peak_bytes")
+        assert changes["change_bytes"].abs().sum() == 0 and changes["new_bytes"].sum() == LASTING + 6144
 
 
 def test_older_programs_name_their_instructions():
@@ -219,9 +226,9 @@ def test_hosts_give_a_program_once_unless_it_differs():
         space(programs({2: program(trace)}), HOST, hostnames=["c"]),
     ]
     assert rows(xf.read(hosts, as_run="job").peak_memory(), "host", "program_id", "peak_bytes", "ran") == [
+        ("c", 1, LASTING + 6144, True),
         ("a", 1, LASTING + 6048, True),
         ("a", 2, LASTING + 6048, False),
-        ("c", 1, LASTING, True),
     ]
 
 

@@ -71,9 +71,53 @@ def test_a_table_that_shows_only_the_first_run_names_it(run, tmp_path):
     assert (header.split()[0], row.split()[0], more[:8]) == ("run", "first", "… 1 more")
 
 
-def test_a_suffix_that_names_no_format_gives_a_warning(run, tmp_path):
-    assert "gets a table as text" in run("idle", "--example", "-o", tmp_path / "idle.xlsx")[2]
-    assert run("idle", "--example", "-o", tmp_path / "idle.txt") == (0, "", "")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "idle -o idle.xlsx",
+        "idle --format csv -o idle.json",
+        "export --format xspace -o base.json",
+        "export --format binary -o base.json",
+        "export --format perfetto -o base.xplane.pb",
+        "export --gzip -o base.xplane.pb",
+        "export -o base.csv",
+        "report -o report.pdf",
+    ],
+)
+def test_a_suffix_that_names_another_format_is_refused(run, arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, _, error = run(*arguments.split(), "--example")
+    assert status == 2 and "is named as" in error and not list(tmp_path.iterdir())
+    assert run("idle", "--example", "-o", "idle.txt") == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    ("command", "condition", "column", "values"),
+    [
+        ("hlo", "name = 'input_reduce_fusion.10'", "name", {"input_reduce_fusion.10"}),
+        ("hlo", "duration_ps > 1ms", "ran", {True}),
+        ("buffers", "kind = 'argument'", "kind", {"argument"}),
+        ("peak-memory", "peak_bytes > 9e9", "module", {"jit_train_step"}),
+        ("memory-timeline", "position = 0", "position", {0}),
+    ],
+)
+def test_a_condition_chooses_the_rows_that_are_shown(run, command, condition, column, values):
+    printed = run(command, spaces.H100_SAMPLE, "--where", condition, "--format", "json")[1]
+    assert {row[column] for row in json.loads(printed)} == values
+
+
+def test_peaks_may_have_units(run):
+    plain = run("roofline", "--example", "--peak-flops-per-s", "989e12", "--peak-bytes-per-s", "3.35e12")
+    for flops, size in (("989T", "3.35TB/s"), ("989 TFLOP/s", "3350 GB/s"), ("989 TFLOPS", "3.35t")):
+        assert run("roofline", "--example", "--peak-flops-per-s", flops, "--peak-bytes-per-s", size) == plain
+    assert "not a rate" in run("roofline", "--example", "--peak-flops-per-s", "3TB/s")[2]
+
+
+def test_csv_is_utf8_under_any_locale(tmp_path):
+    file = put(tmp_path / "a.xplane.pb", space(tpu(op("größe→", 0, 5))))
+    command = [sys.executable, "-m", "xprof_frames", "ops", file, "--format", "csv"]
+    printed = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "latin-1"}, capture_output=True)
+    assert "größe→".encode() in printed.stdout
 
 
 def test_no_arguments_list_the_commands(capsys):

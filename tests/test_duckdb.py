@@ -106,7 +106,7 @@ def test_no_extension_is_downloaded(db):
 
 def test_the_missing_extra_is_named(p, monkeypatch):
     monkeypatch.setitem(sys.modules, "duckdb", None)
-    with pytest.raises(xf.XprofFramesError, match=r"pip install 'xprof-frames\[duckdb\]'"):
+    with pytest.raises(xf.XprofFramesError, match="pip install duckdb"):
         p.duckdb()
 
 

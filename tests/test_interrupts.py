@@ -60,7 +60,7 @@ def interrupted(folder, stall, call, *arguments):
             _, printed = process.communicate(timeout=60)  # this waits for the workers too
         finally:
             process.kill()
-    files = [path for path in (folder / "out").rglob("*") if path.is_file()]
+    files = [path for path in (folder / "out").rglob("*") if path.is_file() and path.parent.name != ".locks"]
     return process.returncode, printed, sorted(path.name for path in files)
 
 

@@ -198,9 +198,11 @@ def test_a_capture_counts_once(tmp_path):
         assert hosts(xf.read(source)) == [("a", 6)]
     assert hosts(xf.read(tmp_path / "run/perfetto_trace.json.gz")) == [("perfetto_trace", 6)]
     xspace = put(tmp_path / "run/a.xplane.pb", spaces.SAMPLES[0].read_bytes())
-    put(tmp_path / "other/b.trace.json.gz")
     for source in (tmp_path, tmp_path / "*", [tmp_path / "run/a.trace.json.gz", xspace]):
         assert hosts(xf.read(source)) == hosts(xf.read(xspace))
+    put(tmp_path / "other/b.trace.json.gz")
+    put(tmp_path / "run/c.trace.json.gz", text(indent=2))
+    assert sorted(host for host, _ in hosts(xf.read(tmp_path))) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("name", ["a.trace.json.gz", "perfetto_trace.json.gz"])

@@ -1,5 +1,6 @@
 """Hostile sizes: refused quickly under a memory cap, or handled whole."""
 
+import gzip
 import subprocess
 import sys
 import zlib
@@ -14,6 +15,7 @@ from tests import spaces
 from tests.spaces import event, space, threads
 from tests.test_riegeli import chunk, file_of
 from tools.builder import Plane, field
+from xprof_frames.cli import main
 from xprof_frames.formats import encode
 from xprof_frames.proto.xplane_pb2 import XSpace
 
@@ -40,6 +42,15 @@ def stat_bomb():
     return message.SerializeToString()
 
 
+def long_kernel_names(size=400_000):
+    kernels = [event(letter * size, n, 1, kernel_details="grid:1") for n, letter in enumerate("ab" * 20_000)]
+    return space(spaces.gpu(kernels))
+
+
+def repeated(wrap, part, count):
+    return gzip.compress(field(1, field(2, b"/host:CPU") + wrap(part * count)), 4)
+
+
 def million_stat_names():
     ids = np.arange(1, 10**6 + 1)
     stats = encode.flat(encode.message(4, encode.number(1, ids))).tobytes()
@@ -55,6 +66,9 @@ def million_stat_names():
         (gzip_bomb, "compression_ratio"),
         (brotli_bomb, "compression_ratio"),
         (stat_bomb, "compression_ratio"),
+        (long_kernel_names, "name_bytes"),
+        (lambda: repeated(lambda part: field(3, part), field(4, b""), 120_000_000), "compression_ratio"),
+        (lambda: repeated(lambda part: part, field(3, b""), 10_000_000), "limit lines="),
         (million_stat_names, "1,000,000 distinct stat names"),
         (lambda: b"\n\x80\x80\x80\x80\x80\x80\x01\x12\x09/host:CPU", "cut off"),
     ],
@@ -95,3 +109,51 @@ def test_deep_nesting(step, tmp_path):
     assert found.sql("select max(depth), sum(self_time_ps) from events").row(0) == (99_999, 10**6)
     assert spaces.rows(found.op_metrics(), "self_time_ps") == [(10**6,)]
     assert found.ancestors(depth=99_999).runs["events"].item() == 99_999
+
+
+def test_events_are_counted_before_they_are_stored():
+    with pytest.raises(xf.FileError, match="has 3 events or more, past the limit events=2"):
+        xf.read(space(threads([event("e")] * 3)), limits=xf.Limits(events=2))
+
+
+def test_names_just_under_the_limit_fit_in_memory(tmp_path):
+    (tmp_path / "a.xplane.pb").write_bytes(long_kernel_names(250_000))
+    assert (
+        subprocess.run([sys.executable, "-c", CAPPED, tmp_path], capture_output=True, timeout=60).returncode
+        == 0
+    )
+
+
+def test_hlo_names_the_limit_that_hides_a_program(capsys):
+    assert main(["hlo", str(spaces.SAMPLES[0]), "--limit", "hlo_nesting=0"]) == 2
+    assert "hlo_nesting" in capsys.readouterr().err
+
+
+PERFETTO = """
+import resource, sys, xprof_frames as xf
+profile = xf.read(sys.argv[1])
+loaded = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+profile.write_perfetto("/dev/null")
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - loaded)
+"""
+
+
+def test_perfetto_is_written_in_pieces(tmp_path):
+    """Two gigabytes of names, on one line."""
+    entry = field(4, b"\x08\x01" + field(2, b"\x08\x01" + field(2, b"k" * 2000)))
+    line = field(3, field(4, b"\x08\x01") * 10**6)
+    (tmp_path / "a.xplane.pb").write_bytes(field(1, field(2, b"/host:CPU") + line + entry))
+    grown_kb = subprocess.run(
+        [sys.executable, "-c", PERFETTO, tmp_path], capture_output=True, check=True
+    ).stdout
+    assert int(grown_kb) < 10**6
+
+
+def test_many_plane_stats_are_written_as_one_column(tmp_path, monkeypatch):
+    message = XSpace(planes=[threads([event("e")])])
+    for number in range(5000):
+        message.planes[0].stats.add(metadata_id=100 + number, int64_value=number)
+    calls, number = [], encode.number
+    monkeypatch.setattr(encode, "number", lambda *arguments: calls.append(1) or number(*arguments))
+    (file,) = xf.read(message).write_xspace(tmp_path)
+    assert len(calls) < 100 and xf.read(file).stats.collect().height == 5000

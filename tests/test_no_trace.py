@@ -189,13 +189,11 @@ def test_a_dump_and_the_compiled_function_agree(dump):
 
 
 @needs_new_jax
-def test_inside_a_capture_the_lives_of_temporaries_are_missed_aloud(tmp_path):
+def test_inside_a_capture_temporaries_count_as_one_block(tmp_path):
     compiled = lowered().compile()
-    with (
-        jax.profiler.trace(tmp_path),
-        pytest.warns(xf.XprofFramesWarning, match="peak_bytes leaves them out"),
-    ):
+    with jax.profiler.trace(tmp_path):
         found = xf.read(compiled)
+    assert found.peak_memory()["peak_bytes"].item() >= xf.read(compiled).peak_memory()["peak_bytes"].item()
     assert found.peak_memory()["untraced_bytes"].item() == compiled.memory_analysis().temp_size_in_bytes
 
 

@@ -107,7 +107,7 @@ def test_the_wrong_answer_and_a_missing_extra(monkeypatch):
     with pytest.raises(xf.UsageError, match=r"result of steps\(\)"):
         xf.plot.steps(xf.example().idle())
     monkeypatch.setitem(sys.modules, "altair", None)
-    with pytest.raises(xf.XprofFramesError, match=r'pip install "\.\[plot\]"'):
+    with pytest.raises(xf.XprofFramesError, match="pip install altair vl-convert-python"):
         xf.plot.top(xf.example().op_metrics())
 
 

@@ -163,18 +163,6 @@ def test_names_and_tags_are_data(tmp_path):
         xf.convert(small(), tmp_path / "deep/store", tags={"../x": 1})
 
 
-def test_a_folder_that_cannot_be_listed_is_named(logs, tmp_path, monkeypatch):
-    def scandir(folder, real=os.scandir):
-        if folder == str(logs / "two"):
-            raise PermissionError(13, "Permission denied")
-        return real(folder)
-
-    monkeypatch.setattr(os, "scandir", scandir)
-    with pytest.raises(xf.FileError, match="Permission denied") as caught:
-        xf.convert(logs, tmp_path / "store")
-    assert caught.value.file == str(logs / "two")
-
-
 def test_what_is_not_a_store(logs, tmp_path):
     store = tmp_path / "store"
     xf.convert(logs, store)

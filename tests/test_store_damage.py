@@ -1,12 +1,16 @@
 """A store that is damaged, given duplicates, or looked after."""
 
+import fcntl
 import gzip
 import json
 import os
 import random
 import shutil
+import stat
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from time import sleep
 
 import fsspec
 import polars as pl
@@ -87,7 +91,10 @@ def test_a_flipped_bit_gives_the_right_result_or_names_its_file(flips, tmp_path)
         ]
 
     xf.convert(OLD_INPUTS / "tpu/host0.xplane.pb.gz", tmp_path)
-    truth, files = everything(), sorted(file for file in tmp_path.rglob("*") if file.is_file())
+    truth, files = (
+        everything(),
+        sorted(file for file in tmp_path.rglob("*") if file.is_file() and file.stat().st_size),
+    )
     assert len(files) == 9
     for file in files:
         whole, errors = file.read_bytes(), 0
@@ -360,6 +367,33 @@ def test_nothing_is_deleted_under_a_running_convert(store, monkeypatch):
     monkeypatch.setattr(manifests.Store, "commit", late_commit)
     xf.convert(small(4), store, as_run="z")
     assert refusals == [str(store)] * 2 and times(store) == [*TIMES, ("z", 4)]
+
+
+def test_locks_are_on_files_that_are_open_for_writing(store, monkeypatch):
+    """NFS shares no other lock between machines."""
+    flock, locked = fcntl.flock, []
+
+    def on_nfs(handle, mode):
+        locked.append(
+            (stat.S_ISREG(os.fstat(handle).st_mode), fcntl.fcntl(handle, fcntl.F_GETFL) & os.O_ACCMODE)
+        )
+        flock(handle, mode)
+
+    monkeypatch.setattr(fcntl, "flock", on_nfs)
+    xf.convert(small(4), store, as_run="z")
+    xf.clean_store(store)
+    assert set(locked) == {(True, os.O_RDWR)}
+
+
+def test_two_converts_of_one_run_to_a_bucket_keep_all_hosts(tmp_path, monkeypatch):
+    commit, remote = manifests.Store.commit, {"filesystem": pyarrow.fs.LocalFileSystem()}
+    files = [put(tmp_path / f"job/host{n}.xplane.pb", small(n + 1)) for n in range(3)]
+    xf.convert(files[0], tmp_path / "bucket", **remote)
+
+    monkeypatch.setattr(manifests.Store, "commit", lambda *arguments: sleep(0.5) or commit(*arguments))
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda file: xf.convert(file, tmp_path / "bucket", **remote), files[1:]))
+    assert xf.scan(tmp_path / "bucket").runs["hosts"].to_list() == [["host0", "host1", "host2"]]
 
 
 def test_the_subcommands(store, capsys):

@@ -180,12 +180,13 @@ def _opened(each: Profile | Source) -> Profile:
 def merge(profiles: Profile | Source | Iterable[Profile | Source], *, host: str = "merged") -> Profile:
     """Make one host of all hosts of these profiles, so that a viewer shows them together.
 
-    Devices are numbered on from host to host, and threads get their host's name. Different programs
-    with one id get new ids. Runs keep their own time axes, which then start together.
+    Devices are numbered on from host to host, and threads get their host's name. Each program gets one
+    id. The hosts of a run are moved onto one clock, as far as collectives tell; runs start together.
 
     >>> xf.merge([xf.example(), xf.example("synthetic_tpu_slower")]).runs["devices"].item()
     8
     """
+    from xprof_frames.answers import meetings
     from xprof_frames.edit import merging, renumbering
 
     listed: list[Any] = [profiles] if isinstance(profiles, Profile) else sources.as_list(profiles)
@@ -194,7 +195,8 @@ def merge(profiles: Profile | Source | Iterable[Profile | Source], *, host: str 
     hosts = [each for part in parts for each in part._hosts]
     if not hosts:
         raise UsageError("there is nothing to merge")
-    merged = merging.merge_hosts(renumbering.with_distinct_programs(hosts), host)
+    offsets = [each for part in parts for each in meetings.clock_offsets(part._shards)]
+    merged = merging.merge_hosts(renumbering.with_shared_ids(hosts), offsets, host)
     return Profile([merged], History.of_merge([part._history for part in parts], hosts))
 
 

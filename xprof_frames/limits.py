@@ -6,7 +6,7 @@ from numbers import Real
 from xprof_frames.errors import BadDataError, expect
 
 # Small inputs may pack as well as they like.
-_ALWAYS_UNPACKED_BYTES = 256 << 20
+_ALWAYS_UNPACKED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,8 +15,11 @@ class Limits:
 
     Attributes:
         unpacked_bytes: The size of a gzip file, an archive's member or a Riegeli chunk, once unpacked.
-        compression_ratio: Unpacked bytes per packed byte, once 256 MiB have been unpacked.
+        compression_ratio: Unpacked bytes per packed byte, once 64 MiB have been unpacked.
         stat_columns: Distinct stat names.
+        events: Events in one file.
+        lines: Lines, or planes, in one file.
+        name_bytes: The length of the name of an event, an op or a line.
         hlo_nesting: How deeply HLO computations call each other.
 
     >>> xf.Limits(stat_columns=50_000).stat_columns
@@ -26,6 +29,9 @@ class Limits:
     unpacked_bytes: int = 32 << 30
     compression_ratio: int = 200
     stat_columns: int = 10_000
+    events: int = 100_000_000
+    lines: int = 1_000_000
+    name_bytes: int = 256 << 10
     hlo_nesting: int = 200
 
     def __post_init__(self) -> None:

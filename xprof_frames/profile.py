@@ -480,8 +480,8 @@ class Profile:
         by: By = "op",
         *,
         depth: int | None = None,
-        peak_flops_per_s: float | None = None,
-        peak_bytes_per_s: float | None = None,
+        peak_flops_per_s: float | str | None = None,
+        peak_bytes_per_s: float | str | None = None,
         costs: Costs = None,
     ) -> pl.DataFrame:
         """How close ops come to the device's peaks: their intensity, rates, share of peak and bound.
@@ -489,7 +489,7 @@ class Profile:
         Args:
             by: The groups, as in `op_metrics`.
             depth: With `by="scope"` or `"layer"`, how many of its parts to keep.
-            peak_flops_per_s: The peak of one device, by default from the trace.
+            peak_flops_per_s: The peak of one device, such as `"989T"`; by default from the trace.
             peak_bytes_per_s: The bandwidth of its main memory, by default from the trace.
             costs: The FLOPs and bytes of your own kernels; see docs/roofline.md.
 
@@ -504,8 +504,8 @@ class Profile:
         *,
         depth: int | None = None,
         costs: Costs = None,
-        peak_flops_per_s: float | None = None,
-        peak_bytes_per_s: float | None = None,
+        peak_flops_per_s: float | str | None = None,
+        peak_bytes_per_s: float | str | None = None,
     ) -> pl.DataFrame:
         """MFU and hardware FLOPs utilization over step time. The arguments are those of `roofline`.
 
@@ -729,19 +729,20 @@ class Profile:
         return self._with(map(aggregation.aggregate, self._singly()))
 
     def anonymize(self, source_prefixes: Mapping[str, str] | None = None) -> Profile:
-        """Rename hosts to `host0`, `host1` and so on, and replace prefixes of source paths, in HLO too.
+        """Replace the names of runs, hosts and users, and every absolute path, in HLO too.
 
-        >>> xf.example().anonymize({"model.py": "a.py"}).op_metrics()["source_file"][0]
-        'a.py'
+        Args:
+            source_prefixes: Your own replacements for the starts of paths. By default, your files go under
+                `src`, and libraries under `site-packages`.
+
+        >>> xf.example("h100_gpt").anonymize().lines.select("run", "host").collect().row(0)
+        ('run0', 'host0')
         """
         from xprof_frames.edit import anonymize
 
         expect("source_prefixes", source_prefixes or {}, Mapping, "a dict from old prefix to new")
-        return self._with(
-            host
-            for members in by_run(self._hosts).values()
-            for host in anonymize.anonymize(members, self._history.host_names, source_prefixes or {})
-        )
+        hosts, history = anonymize.anonymize(self._hosts, self._history, source_prefixes or {})
+        return Profile(Shards(hosts, self._shards.executor), history)
 
     # Output. Each file appears whole or not at all.
 
@@ -761,7 +762,7 @@ class Profile:
         """
         from xprof_frames.edit import export
 
-        return export.write_xspace(self._hosts, self._history.origins, path, compress, overwrite)
+        return export.write_xspace(self._hosts, self._history, path, compress, overwrite)
 
     def write_perfetto(self, path: PathLike, *, overwrite: bool = False) -> str:
         """Write every event, with its own stats and flows, as a trace for ui.perfetto.dev.

@@ -25,7 +25,7 @@ from xprof_frames.model.host import Host, by_run
 from xprof_frames.model.idle_rules import CAUSES
 from xprof_frames.model.shard import Shard
 from xprof_frames.shortening import shorten_apart
-from xprof_frames.units import bytes_text, cell_text, printable, shorten, text_table, time_text
+from xprof_frames.units import bytes_text, cell_text, count_text, printable, shorten, text_table, time_text
 
 _WIDTH, _MOST_RUNS, _MOST_OPS, _MOST_FINDINGS = 100, 25, 5, 4
 _PARTS = [name.removesuffix("_ps") for name in states.PARTS]
@@ -44,10 +44,6 @@ class Text(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def count_text(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _completeness(trouble: pl.Series, untraced: int) -> str:
@@ -102,8 +98,6 @@ def _memory_lines(run: _Figures, programs: pl.DataFrame) -> _Lines:
             parts.append(f"{name} has {arguments} of arguments")
         else:
             parts.append(f"largest program: {name}, {needed} with {arguments} of arguments")
-        if program["untraced_bytes"]:
-            parts.append(f"{bytes_text(program['untraced_bytes'])} of its temporaries are not counted")
     yield "Memory", "; ".join(parts)
 
 

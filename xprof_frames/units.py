@@ -74,6 +74,21 @@ def time_argument(name: str, value: int | str | None) -> int | None:
     return value
 
 
+def rate_argument(name: str, value: float | str | None) -> float | None:
+    """An amount per second: a number, or text such as `989T`, `989 TFLOP/s` or `3.35TB/s`."""
+    if not isinstance(value, str):
+        return value
+    unit = "B" if "bytes" in name else "FLOPS?"
+    if not (parts := re.fullmatch(rf"\s*({NUMBER})\s*([kMGTPE]?)(i?)(?:{unit}(?:/s|ps)?)?\s*", value, re.I)):
+        raise UsageError(f"{name}: {value!r} is not a rate, such as {'3.35TB/s' if unit == 'B' else '989T'}")
+    power = [each.upper() for each in _PREFIXES].index(parts[2].upper())
+    return float(Decimal(parts[1]) * (1024 if parts[3] else 1000) ** power)
+
+
+def count_text(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def bytes_text(size: float) -> str:
     return in_units(size, decimal_scale("B"))
 

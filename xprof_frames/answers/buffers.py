@@ -24,7 +24,7 @@ BUFFERS = Table(
     "logical buffer of each distinct program in a run",
     "run",
     **PROGRAM,
-    buffer_id=integer("Its id in the program."),
+    buffer_id=integer("Its id in the program; null for a block of temporaries that has no heap trace."),
     name=text("The instruction that makes it: a `name` of `hlo`."),
     shape_index=text("Its place in that instruction's result, such as `{1}`, if that is a tuple."),
     opcode=text("That instruction's opcode."),

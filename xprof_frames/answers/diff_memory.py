@@ -91,6 +91,7 @@ def diff(
         if not found.height:
             raise UsageError(f"{title} has no program with a buffer assignment; see its diagnostics")
     (base_run, base_rows), (new_run, new_rows) = base, new
+    base_rows, new_rows = largest_program.comparable([base_rows, new_rows])
     before, after = pl.col("base_bytes"), pl.col("new_bytes")
     if by == "module":
         groups, base_peak = _by_module(base_rows, new_rows), before.max()

@@ -13,7 +13,7 @@ from xprof_frames.errors import UsageError, import_optional, unknown
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
-_INSTALL = "'xprof-frames[duckdb]'"
+_INSTALL = "duckdb"
 
 
 def connect(names: Collection[str], table: Callable[[str], pl.LazyFrame]) -> "DuckDBPyConnection":

@@ -6,6 +6,7 @@ import polars as pl
 
 from xprof_frames.answers import peak_memory
 from xprof_frames.answers.runner import Combined, Plan
+from xprof_frames.hlo.buffers import UNTRACED
 
 METRIC = "peak_bytes"
 _PROGRAM = ["run", "host", "program_id", "memory_space"]
@@ -33,9 +34,29 @@ def plan() -> Plan:
 
 
 def _of_program(parts: pl.DataFrame, largest: pl.DataFrame) -> pl.DataFrame:
-    return parts.join(largest, on=_PROGRAM, how="semi", maintain_order="left")
+    wholes = largest.select(*_PROGRAM, "untraced_bytes", "total_bytes")
+    return parts.join(wholes, on=_PROGRAM, maintain_order="left")
 
 
 def parts(by: Sequence[str], depth: int | None = None) -> Plan:
     """The groups of buffers that make up the peak of each run's largest program."""
     return Combined(_of_program, peak_memory.plan(list(by), depth), plan())
+
+
+def comparable(sides: Sequence[pl.DataFrame]) -> list[pl.DataFrame]:
+    """Rows of programs or of their parts, for runs that are compared.
+
+    A program with no heap trace counts the gaps between its temporaries too. Then all do.
+    """
+    if not any(each["untraced_bytes"].sum() for each in sides):
+        return list(sides)
+    return list(map(_with_gaps, sides))
+
+
+def _with_gaps(rows: pl.DataFrame) -> pl.DataFrame:
+    if "buffers" not in rows.columns:
+        return rows.with_columns(peak_bytes="total_bytes")
+    is_known = pl.col("kind") != "temporary" if "kind" in rows.columns else pl.col("peak_bytes") >= 0
+    rest = pl.col("total_bytes").first() - pl.col("peak_bytes").filter(is_known).sum()
+    block = rows.group_by("run").agg(peak_bytes=rest, name=pl.lit(UNTRACED), kind=pl.lit("temporary"))
+    return pl.concat([rows.filter(is_known), block], how="diagonal").select(rows.columns)

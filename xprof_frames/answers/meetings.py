@@ -5,8 +5,10 @@ from collections import defaultdict, deque
 import polars as pl
 
 from xprof_frames.answers import membership
-from xprof_frames.answers.runner import Combined, PerShard, Plan
+from xprof_frames.answers.runner import Combined, PerShard, Plan, run
 from xprof_frames.model import arrivals
+from xprof_frames.model.host import by_run
+from xprof_frames.model.shard import Shards
 
 HOST, MEETING = ["run", "host"], ["run", "meeting_id"]
 OFFSET = pl.col("clock_offset_ps").fill_null(0)
@@ -59,9 +61,9 @@ def _chained(distances: pl.DataFrame) -> pl.DataFrame:
     Hosts that never meet, as in a pipeline, are compared through those between them.
     """
     neighbours: dict[_Host, dict[_Host, int]] = defaultdict(dict)
-    for run, first, host, ahead in distances.sort("run", "first", "host").rows():
-        neighbours[run, first][run, host] = ahead
-        neighbours[run, host][run, first] = -ahead
+    for name, first, host, ahead in distances.sort("run", "first", "host").rows():
+        neighbours[name, first][name, host] = ahead
+        neighbours[name, host][name, first] = -ahead
     offsets: dict[_Host, int] = {}
     for root in sorted(neighbours):
         if root in offsets:
@@ -166,3 +168,12 @@ def _meetings(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
 def plan() -> Plan:
     """The rows of `arrivals.collectives`, with `group`, `meeting_id`, `wait_ps` and `clock_offset_ps`."""
     return Combined(_meetings, PerShard(arrivals.collectives), PerShard(arrivals.roster))
+
+
+def clock_offsets(shards: Shards) -> list[int]:
+    """How far each host's clock is ahead of the others in its run; 0 where no collective tells."""
+    if len(by_run(shards.hosts)) == len(shards.hosts):
+        return [0] * len(shards.hosts)
+    rows = run(shards, plan()).group_by(HOST).agg(OFFSET.max()).rows()
+    known = {(name, host): offset for name, host, offset in rows}
+    return [known.get((host.run, host.name), 0) for host in shards.hosts]

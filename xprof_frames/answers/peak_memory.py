@@ -26,7 +26,7 @@ PEAK_MEMORY = Table(
     constant_bytes=integer("Constants."),
     padding_bytes=integer("The part of the peak that is padding."),
     donatable_bytes=integer("The arguments that `could_donate`."),
-    untraced_bytes=integer("Temporaries with no record of their lives: in the total, but not in the peak."),
+    untraced_bytes=integer("The part of the temporaries with no record of their lives, which counts whole."),
     peak_position=integer("The `position` of the peak in `memory_timeline`."),
     ran=buffers.RAN,
 ).and_more(

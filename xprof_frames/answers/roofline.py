@@ -19,6 +19,7 @@ from xprof_frames.model.hardware import MEMORY_PEAKS, PEAKS
 from xprof_frames.model.memories import MEMORIES, ON_CHIP
 from xprof_frames.model.schema import Table, conform, real, shared, text
 from xprof_frames.model.shard import Shard
+from xprof_frames.units import rate_argument
 
 _MEASURES = {
     "self_time_ps": OP_METRICS.columns["self_time_ps"],
@@ -146,28 +147,31 @@ def _finished(sums: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
     return conform(measured, pl.Schema(op_metrics.key_schema(keys) | numbers))
 
 
-def check_peaks(peak_flops_per_s: float | None, peak_bytes_per_s: float | None) -> None:
-    for name, peak in zip(_PEAKS_SHOWN, (peak_flops_per_s, peak_bytes_per_s), strict=True):
+def checked_peaks(*peaks: float | str | None) -> list[float | None]:
+    """The peaks of FLOPs and of bytes that a caller gave, as numbers."""
+    numbers = list(map(rate_argument, _PEAKS_SHOWN, peaks))
+    for name, peak in zip(_PEAKS_SHOWN, numbers, strict=True):
         expect(name, peak, Real | None, "a number")
         if peak is not None and not 0 < peak < math.inf:
             raise UsageError(f"{name} must be above 0, and finite")
+    return numbers
 
 
 def plan(
     by: str | Sequence[str] = "op",
     depth: int | None = None,
-    peak_flops_per_s: float | None = None,
-    peak_bytes_per_s: float | None = None,
+    peak_flops_per_s: float | str | None = None,
+    peak_bytes_per_s: float | str | None = None,
     costs: Costs = None,
 ) -> Plan:
-    check_peaks(peak_flops_per_s, peak_bytes_per_s)
+    peak_flops_per_s, peak_bytes_per_s = checked_peaks(peak_flops_per_s, peak_bytes_per_s)
     keys, given = op_metrics.checked_keys(by, depth), given_costs.parsed(costs)
     fold = summed("run", "core_type", *keys, sums=_sums(keys))
     sums = PerShard(_of_shard, (keys, depth, peak_flops_per_s, peak_bytes_per_s, given), fold)
     return given_costs.checked(Combined(_finished, sums, keys), given)
 
 
-PEAK = Flag("of one device (default: from the trace)", "rate")
+PEAK = Flag("of one device, such as 989T or 3.35TB/s (default: from the trace)", "rate")
 ANSWER = Answer(
     table=ROOFLINE,
     plan=plan,

@@ -84,7 +84,7 @@ def _named(metrics: pl.DataFrame, keys: list[str], is_grouped: bool) -> pl.DataF
 
 def _named_peaks(peaks: pl.DataFrame, by: str | None) -> pl.DataFrame:
     name = pl.lit("total") if by is None else diff_memory.group_name(by)
-    size = pl.col("peak_bytes")
+    size, (peaks,) = pl.col("peak_bytes"), largest_program.comparable([peaks])
     return (
         peaks.group_by("run", group=name)
         .agg(size.max() if by == "module" else size.sum())

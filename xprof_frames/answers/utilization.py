@@ -9,7 +9,7 @@ from xprof_frames.answers import given_costs, op_metrics, runs
 from xprof_frames.answers.answer import DEPTH, Answer, Flag
 from xprof_frames.answers.given_costs import Costs, Given
 from xprof_frames.answers.group_by import PATHS
-from xprof_frames.answers.roofline import PEAK, check_peaks
+from xprof_frames.answers.roofline import PEAK, checked_peaks
 from xprof_frames.answers.runner import Combined, PerShard, Plan, summed
 from xprof_frames.arrays import saturate
 from xprof_frames.model import devices, hardware, memories, ops, rates, step_windows
@@ -237,10 +237,10 @@ def plan(
     by: str | Sequence[str] = "run",
     depth: int | None = None,
     costs: Costs = None,
-    peak_flops_per_s: float | None = None,
-    peak_bytes_per_s: float | None = None,
+    peak_flops_per_s: float | str | None = None,
+    peak_bytes_per_s: float | str | None = None,
 ) -> Plan:
-    check_peaks(peak_flops_per_s, peak_bytes_per_s)
+    peak_flops_per_s, peak_bytes_per_s = checked_peaks(peak_flops_per_s, peak_bytes_per_s)
     keys, given = op_metrics.checked_keys(by, depth), given_costs.parsed(costs)
     work = PerShard(_work, (keys, depth, given), summed("run", "basis", *keys))
     times = PerShard(_times, ("step" in keys,))

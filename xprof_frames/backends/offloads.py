@@ -77,7 +77,7 @@ def containing_execution(shard: Shard, rows: Rows) -> Array:
 def origins(shard: Shard, rows: Rows) -> Array:
     """For SparseCore op events, a number that is equal where their key and launching op are, or -1."""
     numbers = first_alike(executions(shard)[["launch_op", "has_key", *KEY]])
-    return np.append(numbers, -1)[containing_execution(shard, rows)]
+    return np.append(numbers, np.int64(-1))[containing_execution(shard, rows)]
 
 
 def _by_ids(modules: pl.LazyFrame, starts: pl.LazyFrame, ids: list[str]) -> pl.LazyFrame:

@@ -70,7 +70,7 @@ def run_batches(
 @contextlib.contextmanager
 def dask_executor(address: str) -> Iterator[Executor]:
     """An executor on the Dask cluster whose scheduler has this address."""
-    distributed = import_optional("distributed", '".[dask]"')
+    distributed = import_optional("distributed", "distributed")
     try:
         client = distributed.Client(address, timeout=15)
     except (OSError, ValueError) as error:

@@ -8,8 +8,8 @@ from xprof_frames.answers import run_labels
 from xprof_frames.answers.answer import Answer
 from xprof_frames.answers.runner import run
 from xprof_frames.cli import output
+from xprof_frames.cli.opening import chosen_rows, open_profile
 from xprof_frames.errors import listing
-from xprof_frames.profile import Profile
 
 
 def _gated_rules(names: list[str] | None) -> list[str]:
@@ -21,7 +21,7 @@ def _gated_rules(names: list[str] | None) -> list[str]:
     return findings.rule_names(None if names == ["any"] else names)
 
 
-def show(answer: Answer, profile: Profile, options: Namespace) -> bool:
+def show(answer: Answer, options: Namespace) -> bool:
     """Print the answer. Gives False if it has a finding of a rule that --fail-on names."""
     name, columns = answer.table.name, answer.shown.split()
     if answer.shown_for_by and options.by:
@@ -33,7 +33,12 @@ def show(answer: Answer, profile: Profile, options: Namespace) -> bool:
     gated = _gated_rules(arguments.pop("fail_on", None))
     if gated and arguments["rules"]:
         arguments["rules"] += gated
-    frame = getattr(profile, name)(*getattr(options, "conditions", ()), **arguments)
+    if name in ("peak_memory", "memory_timeline"):
+        frame = chosen_rows(options, lambda profile: getattr(profile, name)(**arguments).lazy())
+    else:
+        example = "synthetic_tpu synthetic_tpu_slower" if name == "trend" else "synthetic_tpu"
+        profile = open_profile(options, options.operands, example=example)
+        frame = getattr(profile, name)(*getattr(options, "conditions", ()), **arguments)
     frame = frame.filter(pl.col("is_peak")) if only_peaks else frame
     if name == "trend" and output.format_of(options) == "table":  # the metric's name gives the unit
         frame = frame.rename({"value": options.metric})

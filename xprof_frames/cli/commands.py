@@ -11,8 +11,9 @@ import polars as pl
 
 from xprof_frames.answers import runner
 from xprof_frames.cli import answers, exporting, output, stores
-from xprof_frames.cli.opening import executor, open_profile
+from xprof_frames.cli.opening import chosen_rows, executor, open_profile
 from xprof_frames.errors import FileError, UsageError, explained, unknown
+from xprof_frames.files import suffixes
 from xprof_frames.files.locations import Location
 from xprof_frames.names import is_pattern
 from xprof_frames.profile import Profile
@@ -35,8 +36,7 @@ def _answer(options: Namespace) -> bool:
         )
     if options.command == "what-if":  # its conditions choose the ops that change, and remove none
         options.conditions, options.where = [each for each in options.where if each], []
-    example = "synthetic_tpu synthetic_tpu_slower" if options.command == "trend" else "synthetic_tpu"
-    return answers.show(options.answer, open_profile(options, options.operands, example=example), options)
+    return answers.show(options.answer, options)
 
 
 def _neighbours(profile: Profile, name: str) -> pl.LazyFrame:
@@ -64,29 +64,35 @@ def _hlo(options: Namespace) -> None:
         if not is_pattern(pattern):
             raise UsageError(f"--{name} {pattern!r} is not a regular expression")
     matches = (pl.col(name).str.contains(pattern) for name, pattern in patterns.items())
-    profile = open_profile(options, options.operands)
-    if options.neighbours is None:
-        listed, shown = profile.hlo, "module name opcode shape ran flops bytes_accessed scope"
-    else:
-        listed = _neighbours(profile, options.neighbours)
+    name, shown = options.neighbours, "module name opcode shape ran flops bytes_accessed scope"
+    if name is not None:
         shown = "module program_id relation operand_index name opcode shape scope"
-    frame = listed.filter(pl.col("ran") | (not options.ran), *matches).collect()
+    frame = chosen_rows(options, lambda p: _instructions(p) if name is None else _neighbours(p, name))
+    frame = frame.filter(pl.col("ran") | (not options.ran), *matches)
     output.show(frame, options, shown.split())
     if not frame.height:
         output.note("no instruction matches, or the profile has no HLO; --hlo adds it from a dump")
 
 
+def _instructions(profile: Profile) -> pl.LazyFrame:
+    """The table `hlo`, or the reason why a profile's programs give no row."""
+    if profile.hlo.head(1).collect().is_empty():
+        for message in profile.diagnostics.filter(kind="bad_hlo").collect()["message"]:
+            raise UsageError(message)
+    return profile.hlo
+
+
 def _buffers(options: Namespace) -> None:
-    frame = (
-        open_profile(options, options.operands)
-        .buffers.filter(pl.col("is_live_at_peak") | (not options.at_peak))
-        .sort("run", -pl.col("size_bytes"), maintain_order=True)
-        .collect()
+    frame = chosen_rows(options, lambda p: p.buffers).filter(
+        pl.col("is_live_at_peak") | (not options.at_peak)
     )
+    frame = frame.sort("run", -pl.col("size_bytes"), maintain_order=True)
     columns = "module name shape size_bytes memory_space kind argument is_live_at_peak layer"
     output.show(frame, options, columns.split())
     if not frame.height:
-        output.note("no program has a buffer assignment; --hlo adds programs from a dump")
+        output.note(
+            "no buffer matches, or no program has a buffer assignment; --hlo adds programs from a dump"
+        )
 
 
 def _summary(options: Namespace) -> None:
@@ -162,6 +168,7 @@ def _tables(options: Namespace) -> None:
 def _report(options: Namespace) -> None:
     from xprof_frames.plot.report import report
 
+    suffixes.check(options.output, "html")
     profile = open_profile(options, options.operands)
     baseline = None
     if options.baseline:

@@ -5,7 +5,7 @@ from argparse import Namespace
 import polars as pl
 
 from xprof_frames import api
-from xprof_frames.answers import diff_causes, largest_program, overview, steps
+from xprof_frames.answers import diff_causes, overview, steps
 from xprof_frames.answers.runner import run
 from xprof_frames.cli import output
 from xprof_frames.cli.opening import open_profile
@@ -66,12 +66,6 @@ def _compare_peaks(base: Profile, new: Profile, options: Namespace) -> tuple[flo
     shown = "name layer source_file source_line" if options.by == "op" else "name"
     output.show(changes, options, f"{shown} base_bytes new_bytes change_bytes relative_change status".split())
     layers = api.diff(base, new, "layer", metric=options.metric)
-    for each in (base, new):
-        if untraced := run(each._shards, largest_program.plan())["untraced_bytes"].item():
-            output.note(
-                f"warning: the peak of {each._hosts[0].run} leaves out {bytes_text(untraced)} of "
-                "temporaries, whose lives its program does not record"
-            )
     change, growth, peak = layers.select("change_bytes", "impact_share", "new_bytes").sum().row(0)
     if not change:
         return 0, f"the peak stays at {bytes_text(peak)}"

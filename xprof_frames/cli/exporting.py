@@ -6,21 +6,19 @@ from xprof_frames import api
 from xprof_frames.cli import output
 from xprof_frames.cli.opening import open_profile
 from xprof_frames.errors import UsageError
+from xprof_frames.files import suffixes
 from xprof_frames.profile import Profile
 
-_SUFFIXES = {
-    "xspace": (".xplane.pb", ".xplane.pb.gz"),
-    "perfetto": (".pftrace", ".perfetto-trace"),
-    "json": (".json",),
-    "text": (".txt", ".pbtxt", ".txtpb", ".textproto"),
-}
 _DB_FORMATS = ("binary", "text", "json")
 
 
 def _format_of(path: str | None) -> str:
-    if not path:
-        return "text"
-    return next((name for name, suffixes in _SUFFIXES.items() if path.lower().endswith(suffixes)), "binary")
+    named = suffixes.formats_named(path)[:1]
+    if named == ("gzipped xspace",):
+        return "xspace"
+    return next(
+        (each for each in named if each in (*_DB_FORMATS, "xspace", "perfetto")), "binary" if path else "text"
+    )
 
 
 def _edited(profile: Profile, options: Namespace) -> Profile:
@@ -68,7 +66,9 @@ def export(options: Namespace) -> None:
     if kind not in _DB_FORMATS and not options.output:
         raise UsageError(f"--format {kind} needs --output")
     if options.gzip and kind != "xspace":
-        output.note(f"warning: --gzip compresses only XSpace files, and the format is {kind}")
+        raise UsageError(f"--gzip compresses only XSpace files, and the format is {kind}")
+    if kind != "xspace":
+        suffixes.check(options.output, kind)
     profile = _edited(open_profile(options, options.operands), options)
     if kind in _DB_FORMATS:
         _write_db(profile, kind, options)

@@ -2,13 +2,15 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 
+import polars as pl
+
 from xprof_frames import api
-from xprof_frames.errors import UsageError, require
+from xprof_frames.errors import UsageError, explained, require
 from xprof_frames.files.folders import is_store
 from xprof_frames.files.locations import Location
 from xprof_frames.limits import Limits
@@ -30,6 +32,29 @@ def limits(options: Namespace) -> Limits:
         if not re.fullmatch(r"\d+(_\d+)*", value):
             raise UsageError(f"--limit {name} takes a whole number, not {value!r}")
     return Limits(**{name: int(value) for name, value in options.limit})
+
+
+def chosen_rows(options: Namespace, rows_of: Callable[[Profile], pl.LazyFrame]) -> pl.DataFrame:
+    """Rows about programs, which --where chooses. A condition on events keeps the rows that those ran."""
+    from xprof_frames.edit.selection import condition_of
+
+    profile = open_profile(Namespace(**vars(options) | {"where": []}), options.operands)
+    columns = set(rows_of(profile).collect_schema())
+    conditions = {text: condition_of([text], {}, ()) for text in options.where if text}
+    on_events = [text for text, each in conditions.items() if not set(each.meta.root_names()) <= columns]
+    rows = rows_of(_filtered(profile, on_events)).filter(pl.col("ran") | (not on_events))
+    try:
+        return rows.filter(
+            True, *(each for text, each in conditions.items() if text not in on_events)
+        ).collect()
+    except pl.exceptions.PolarsError as error:
+        raise explained(error, list(columns)) from None
+
+
+def _filtered(profile: Profile, conditions: Sequence[str]) -> Profile:
+    if conditions and not (profile := profile.filter(*conditions)).runs["events"].sum():
+        raise UsageError(f"no event passes --where {' --where '.join(conditions)}")
+    return profile
 
 
 def open_profile(
@@ -57,7 +82,5 @@ def open_profile(
         profile = profile.filter(run=run)
     if options.hlo:
         profile = profile.with_hlo(options.hlo)
-    conditions = [each for each in options.where if each]
-    if conditions and not (profile := profile.filter(*conditions)).runs["events"].sum():
-        raise UsageError(f"no event passes --where {' --where '.join(conditions)}")
+    profile = _filtered(profile, [each for each in options.where if each])
     return profile.steady() if options.steady else profile

@@ -12,12 +12,12 @@ import polars as pl
 
 from xprof_frames.cli.serializing import TEXT_FORMATS, write_parquet
 from xprof_frames.errors import UsageError, require
+from xprof_frames.files import suffixes
 from xprof_frames.files.locations import Location
 from xprof_frames.model import lazy
 from xprof_frames.units import printable, text_table
 
 _TABLE_ROWS = 20
-_SUFFIXES = {".csv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 
 
 @contextlib.contextmanager
@@ -36,31 +36,26 @@ def note(message: str) -> None:
 
 
 @contextlib.contextmanager
-def _binary_file(path: str | None) -> Iterator[BinaryIO]:
+def _binary_file(path: str | None, *, is_text: bool = False) -> Iterator[BinaryIO]:
     if path and path != "-":
         with Location.of(path).writing() as file:
             yield file
-    elif sys.stdout.isatty():
+    elif sys.stdout.isatty() and not is_text:
         raise UsageError("this format is binary; give a file with --output")
     else:
         with _until_closed(sys.stdout):
             yield sys.stdout.buffer
 
 
-def _emit_texts(texts: Iterable[str], path: str | None) -> None:
-    if path and path != "-":
-        with _binary_file(path) as file:
-            for text in texts:
-                file.write(text.encode())
-        return
-    encoding = sys.stdout.encoding or "utf-8"
-    with _until_closed(sys.stdout):
+def _emit_texts(texts: Iterable[str], path: str | None, encoding: str = "utf-8") -> None:
+    with _binary_file(path, is_text=True) as file:
         for text in texts:
-            sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            file.write(text.encode(encoding, "backslashreplace"))
 
 
 def emit_text(text: str, path: str | None) -> None:
-    _emit_texts([text], path)
+    """Text for a person. On standard output it takes the terminal's encoding, while data is always UTF-8."""
+    _emit_texts([text], path, "utf-8" if path and path != "-" else sys.stdout.encoding or "utf-8")
 
 
 def emit_bytes(data: bytes, path: str | None) -> None:
@@ -70,9 +65,12 @@ def emit_bytes(data: bytes, path: str | None) -> None:
 
 def format_of(options: Namespace) -> str:
     """The format that --format names, or else the suffix of --output."""
-    path = (options.output or "").lower()
-    by_suffix = (name for suffix, name in _SUFFIXES.items() if path.endswith(suffix))
-    return str(options.format or next(by_suffix, "table"))
+    by_suffix = (
+        each for each in suffixes.formats_named(options.output)[:1] if each in (*TEXT_FORMATS, "parquet")
+    )
+    kind = str(options.format or next(by_suffix, "table"))
+    suffixes.check(options.output, kind)
+    return kind
 
 
 def _named_columns(columns: list[str], options: Namespace) -> list[str]:
@@ -106,12 +104,10 @@ def _usual_columns(frame: pl.DataFrame, head: pl.DataFrame, usual: Sequence[str]
 
 def _emit_table(head: pl.DataFrame, height: int, options: Namespace) -> None:
     path = options.output
-    if not options.format and os.path.splitext(path or "")[1].lower() not in ("", ".txt"):
-        note(f"warning: {path} gets a table as text; the other formats end in {', '.join(_SUFFIXES)}")
     if head.height:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() and not path else 200
         more = f"\n… {height - head.height:,} more rows; --top 0 shows all" if head.height < height else ""
-        _emit_texts([f"{text_table(head, width)}{more}\n"], path)
+        emit_text(f"{text_table(head, width)}{more}\n", path)
 
 
 def _emit_parquet(query: pl.LazyFrame, path: str | None) -> None:

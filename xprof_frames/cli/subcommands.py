@@ -124,7 +124,7 @@ _OWN = {
             "no_estimates": _switch("leave out costs that are derived from HLO"),
             "merge": _switch("make one host of all"),
             "aggregate": _switch("one event per TPU op and step"),
-            "anonymize": _switch("replace host names"),
+            "anonymize": _switch("replace the names of runs, hosts and users, and absolute paths"),
             "replace_path": {
                 "type": values.pair,
                 "action": "append",
@@ -179,7 +179,7 @@ _KINDS: dict[str, _Settings] = {
     "more names": {"type": values.names, "metavar": "A,B", "action": "extend"},
     "count": {"type": values.count, "metavar": "N"},
     "time": {"type": values.duration, "metavar": "TIME"},
-    "rate": {"type": float, "metavar": "RATE"},
+    "rate": {"type": values.bare, "metavar": "RATE"},
     "costs": {"action": "append", "metavar": "PATTERN=COST"},
     "factor": {"type": values.factor, "metavar": "N"},
     "switch": {"action": "store_true", "default": False},

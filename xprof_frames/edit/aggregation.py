@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.arrays import Array, exact_sum, number_distinct
-from xprof_frames.edit.edits import with_stat
+from xprof_frames.edit.edits import with_losses_noted, with_stat
 from xprof_frames.formats import reshape
 from xprof_frames.formats.space import Events, Stats
 from xprof_frames.model import event_data, layout, stat_columns, step_marks
@@ -86,7 +86,7 @@ def _with_totals(shard: Shard, totals: pl.DataFrame, other_lines: Array, op_line
     kept[space.rows_of(other_lines)] = True if shard.kept is None else shard.kept[space.rows_of(other_lines)]
     planes, lines = layout.visible(shard)
     lines = lines[np.isin(lines, np.append(other_lines, op_lines))]
-    return shard.host.edited(
-        reshape.select(replace(space, events=events, event_stats=stats), planes, lines, np.flatnonzero(kept)),
-        kept=None,
+    space = reshape.select(
+        replace(space, events=events, event_stats=stats), planes, lines, np.flatnonzero(kept)
     )
+    return shard.host.edited(with_losses_noted(shard, space), kept=None)

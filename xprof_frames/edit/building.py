@@ -7,7 +7,7 @@ import polars as pl
 
 from xprof_frames.errors import UsageError
 from xprof_frames.files import naming
-from xprof_frames.formats import load
+from xprof_frames.formats import repairs
 from xprof_frames.formats.json_trace import TPU_METADATA_STATS
 from xprof_frames.formats.space import (
     DECLARED_STATS,
@@ -167,4 +167,4 @@ def _space(events: pl.DataFrame) -> Space:
 
 def hosts_from(frame: pl.DataFrame) -> Iterator[Host]:
     for (run, host), events in _completed(frame).partition_by("run", "host", as_dict=True).items():
-        yield Host(str(run), str(host), None, load.with_usable_times(_space(events)))
+        yield Host(str(run), str(host), None, repairs.repaired(_space(events)))

@@ -10,9 +10,9 @@ from xprof_frames.arrays import Array, row_numbers
 from xprof_frames.backends.gpu_graphs import GRAPH
 from xprof_frames.errors import UsageError, expect, require
 from xprof_frames.formats import reshape
-from xprof_frames.formats.space import Kind, Space, Stat, Stats, join_stats
+from xprof_frames.formats.space import Kind, Problem, Space, Stat, Stats, join_stats
 from xprof_frames.intervals import sweep
-from xprof_frames.model import event_data, events, layout, links, ops, stat_columns
+from xprof_frames.model import checks, event_data, events, layout, links, losses, ops, stat_columns
 from xprof_frames.model.host import Host
 from xprof_frames.model.shard import Shard
 from xprof_frames.model.stat_columns import stat_from
@@ -20,6 +20,13 @@ from xprof_frames.model.stat_columns import stat_from
 _FLOW_IN, _FLOW_OUT = 1, 2
 _FIRST_FLOW_ID = 1 << 40  # apart from the ids that a profile records
 _FARTHEST_ORIGIN_PS = 2**62  # Times from an origin farther away could pass 64 bits.
+
+
+def with_losses_noted(shard: Shard, space: Space) -> Space:
+    """An edited Space, which tells of the host's lost time even if the events that showed it are gone."""
+    lost = [Problem(*row) for row in losses.problems(shard).select("severity", "kind", "message").rows()]
+    dropped = [each for each in checks.problems(shard.host) if each.kind == "dropped_traces"]
+    return checks.noted(space, [*lost, *dropped])
 
 
 def cut(shard: Shard) -> Space:
@@ -33,7 +40,7 @@ def cut(shard: Shard) -> Space:
     keep[space.events.metadata] = True
     children = entries.filter(keep).select("plane", id="child_ids").explode("id").drop_nulls()
     keep[entries.with_row_index().join(children, on=["plane", "id"], how="semi")["index"].to_numpy()] = True
-    return reshape.with_metadata(space, np.flatnonzero(keep))
+    return with_losses_noted(shard, reshape.with_metadata(space, np.flatnonzero(keep)))
 
 
 def with_plane(space: Space, name: str) -> Space:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import polars as pl
 import pyarrow as pa
@@ -12,15 +13,19 @@ import pyarrow as pa
 from xprof_frames import interrupts
 from xprof_frames.edit import edits, perfetto_tracks
 from xprof_frames.errors import FileError, UsageError
-from xprof_frames.files import archives
+from xprof_frames.files import archives, folders, suffixes
 from xprof_frames.files.locations import Location, PathLike
-from xprof_frames.formats import xspace_writer
+from xprof_frames.formats import damage, xspace_writer
 from xprof_frames.formats.plain_reader import PROTOBUF_MAX_BYTES
-from xprof_frames.model import layout
-from xprof_frames.model.host import Host
+from xprof_frames.formats.space import Problem, Space
+from xprof_frames.model import checks, layout
+from xprof_frames.model.history import History
+from xprof_frames.model.host import Host, by_run
 from xprof_frames.model.shard import Shard
 from xprof_frames.model.stat_columns import dictionary
+from xprof_frames.units import count_text
 
+_UNFINISHED = "unfinished-export.xplane.pb"
 _WRITE_BYTES = 1 << 20
 _SMALL_FRAME_BYTES = 1 << 21
 
@@ -56,25 +61,59 @@ def _in_steps(pieces: Sequence[xspace_writer.Piece]) -> Iterator[xspace_writer.P
         yield from (piece[at : at + _WRITE_BYTES] for at in range(0, len(piece), _WRITE_BYTES))
 
 
+def _check_alone(targets: Sequence[Location]) -> None:
+    """Refuse a run's folder that holds other profiles, which would read as more hosts."""
+    for folder in dict.fromkeys(os.path.dirname(each.path) for each in targets):
+        own = [each for each in targets if os.path.dirname(each.path) == folder]
+        place = replace(own[0], path=folder)
+        beside = [each for each in place.files() if each.parts[:-1] == place.parts]
+        names = {each.parts[-1] for each in own} | {_UNFINISHED}
+        if others := [each for each in folders.chosen(place, [*own, *beside]) if each.parts[-1] not in names]:
+            raise FileError(
+                others[0], "would be read as one more host of this run; delete it, or choose another folder"
+            )
+
+
+def _with_history(space: Space, host: Host, unread: pl.DataFrame) -> Space:
+    """The Space, with what reading its run could not read."""
+    found = [each for each in space.problems if each.kind != "duplicate"]
+    if count := unread.filter(run=host.run, severity="error").height:
+        found.append(
+            Problem("error", "unreadable", f"{count_text(count, 'file')} of the run could not be read")
+        )
+    return checks.noted(space, found)
+
+
 def write_xspace(
-    hosts: Sequence[Host], origins: Collection[str], path: PathLike, compress: bool | None, overwrite: bool
+    hosts: Sequence[Host], history: History, path: PathLike, compress: bool | None, overwrite: bool
 ) -> list[str]:
     base = Location.of(path)
     if not hosts:
         raise UsageError("the filter left no hosts to write")
-    if base.path.lower().endswith((".pb", ".gz")):
-        if len(hosts) > 1:
-            raise UsageError(
-                f"a file holds one host, and there are {len(hosts)}: give a folder, or merge() them"
-            )
-        targets, compress = [base], base.path.lower().endswith(".gz") if compress is None else compress
-    else:
-        suffix = ".xplane.pb.gz" if compress else ".xplane.pb"
-        targets = [base / f"{_run_folder(host.run)}/{safe_name(host.name)}{suffix}" for host in hosts]
+    is_file = base.path.lower().endswith((".pb", ".gz"))
+    compress = base.path.lower().endswith(".gz") if compress is None else compress
+    if is_file or base.kind() != "folder":
+        suffixes.check(str(base), "gzipped xspace" if compress else "xspace")
+    if is_file and len(hosts) > 1:
+        raise UsageError(f"a file holds one host, and there are {len(hosts)}: give a folder, or merge() them")
+    suffix = ".xplane.pb.gz" if compress else ".xplane.pb"
+    targets = [
+        base if is_file else base / f"{_run_folder(host.run)}/{safe_name(host.name)}{suffix}"
+        for host in hosts
+    ]
     for target in targets:
-        check_not_input(target, origins, overwrite)
+        check_not_input(target, history.origins, overwrite)
+    twin = replace(base, path=base.path[:-3] if compress else f"{base.path}.gz")
+    if not is_file:
+        _check_alone(targets)
+    elif twin.path.lower().endswith((".pb", ".pb.gz")) and twin.kind():
+        raise FileError(twin, "would be read as one more host of this run; delete it, or choose another name")
+    # These make a run unreadable until all its hosts are there.
+    markers = {run: base / f"{_run_folder(run)}/{_UNFINISHED}" for run in by_run(hosts) if not is_file}
+    for marker in markers.values() if len(hosts) > 1 else ():
+        marker.write(damage.UNFINISHED)
     for host, target in zip(hosts, targets, strict=True):
-        space = edits.cut(Shard.of(host))
+        space = _with_history(edits.cut(Shard.of(host)), host, history.unread)
         if not space.planes.height:  # A file with no plane would not be read as a profile.
             space = edits.with_plane(space, layout.HOST_PLANE)
         pieces = xspace_writer.serialize(space)
@@ -90,12 +129,15 @@ def write_xspace(
                     packed.writelines(_in_steps(pieces))
             else:
                 file.writelines(_in_steps(pieces))
+    for marker in markers.values():
+        marker.delete()
     return list(map(str, targets))
 
 
 def write_perfetto(hosts: Sequence[Host], origins: Collection[str], path: PathLike, overwrite: bool) -> str:
     target = Location.of(path)
     check_not_input(target, origins, overwrite)
+    suffixes.check(str(target), "perfetto")
     shift_ps = max((perfetto_tracks.time_before_zero(Shard.of(host)) for host in hosts), default=0)
     has_runs = len({host.run for host in hosts}) > 1
     with target.writing() as file:

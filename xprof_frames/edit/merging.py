@@ -45,12 +45,12 @@ def _merge_planes(shard: Shard, names: Sequence[str], into: str) -> Host:
     return shard.host.edited(replace(space, planes=planes), kept=None)
 
 
-def merge_hosts(hosts: Sequence[Host], name: str) -> Host:
-    """One host with the devices of all, numbered on, and their threads in one plane."""
+def merge_hosts(hosts: Sequence[Host], ahead_ps: Sequence[int], name: str) -> Host:
+    """One host with the devices of all, numbered on, and their threads in one plane, by the latest clock."""
     spaces, next_chips, next_cpu, used_lines = [], {"TPU": 0, "GPU": 0}, 0, set[int]()
     for rank, shard in enumerate(map(Shard.of, hosts)):
         numbered, next_cpu = _with_cpus_from(_with_chips_from(shard, next_chips), next_cpu)
-        space = shifted(cut(numbered), shard.host.shift_ps // 1000)
+        space = shifted(cut(numbered), (shard.host.shift_ps + max(ahead_ps) - ahead_ps[rank]) // 1000)
         planes, next_chips = _planes_from(space.planes, next_chips)
         lines = _own_threads(space, shard.host.name if len(hosts) > 1 else None, used_lines)
         spaces.append(_own_ids(replace(space, planes=planes, lines=lines), rank))

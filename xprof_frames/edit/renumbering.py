@@ -1,4 +1,4 @@
-"""Keeping programs apart that have one id on several hosts, before those merge."""
+"""Giving each program one id on all hosts, before those merge."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,29 +22,29 @@ def _used(shard: Shard) -> dict[int, Program]:
     return named | {program.id: program for program in programs.programs(shard).values()}
 
 
-def _differ(one: Program, other: Program) -> bool:
+def _is_same(one: Program, other: Program) -> bool:
     if one.data and other.data:
-        return one.data != other.data and one.fingerprint != other.fingerprint
-    return bool(one.name and other.name and one.name != other.name)
+        return one.data == other.data or one.fingerprint == other.fingerprint
+    return one.id == other.id and (not one.name or not other.name or one.name == other.name)
 
 
-def with_distinct_programs(hosts: Sequence[Host]) -> list[Host]:
-    """The hosts, with a free id for each program whose id an earlier host uses for a different program."""
+def with_shared_ids(hosts: Sequence[Host]) -> list[Host]:
+    """The hosts, with one id for each program, and one program for each id."""
     used = list(map(_used, map(Shard.of, hosts)))
     taken = {number for each in used for number in each}
     free = (number for number in range(1, 2**63) if number not in taken)
-    versions: dict[int, dict[int, Program]] = {}  # per old id, the program behind each new one
+    known: dict[int, Program] = {}  # by the new id
     result = []
     for host, own in zip(hosts, used, strict=True):
-        changes = {}
+        ids: dict[int, int] = {}
         for old, program in sorted(own.items()):
-            known = versions.setdefault(old, {old: program})
-            alike = [number for number, other in known.items() if not _differ(program, other)]
-            new = alike[0] if alike else next(free)
-            if program.data or new not in known:
-                known[new] = program
-            if new != old:
-                changes[old] = new
+            alike = [
+                new for new, other in known.items() if new not in ids.values() and _is_same(program, other)
+            ]
+            ids[old] = old if old in alike else alike[0] if alike else next(free) if old in known else old
+            if program.data or ids[old] not in known:
+                known[ids[old]] = program
+        changes = {old: new for old, new in ids.items() if old != new}
         result.append(_renumbered(Shard.of(host), changes) if changes else host)
     return result
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from xprof_frames.errors import import_optional, warn
+from xprof_frames.errors import import_optional
 from xprof_frames.formats import wire
 
 _MODULE, _ASSIGNMENT = 1, 3  # fields of an HloProto
@@ -46,10 +46,6 @@ def _with_lives(name: str, assignment: bytes) -> bytes:
             is_same = [each for each in _fields(whole) if each[0] != _HEAP_TRACES] == known
             if is_same and _HEAP_TRACES in dict(_fields(whole)):  # the compilation cache keeps none
                 return whole
-    warn(
-        f"JAX did not tell when the temporaries of {name} live, so peak_bytes leaves them out and "
-        "total_bytes has them; turn jax_enable_compilation_cache off, and read it outside a capture"
-    )
     return assignment
 
 

@@ -1,15 +1,19 @@
 """Which of the files in a folder, or that match a pattern, are read."""
 
 import glob
+from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from xprof_frames.errors import FileError
 from xprof_frames.files import programs
 from xprof_frames.files.locations import Location
-from xprof_frames.files.naming import is_profile_name, is_trace_name
+from xprof_frames.files.naming import PERFETTO_STEM, is_profile_name, is_trace_name, stem_of
 
+Folder = tuple[str, ...]
 STORE_MARKER = "xprof_frames_store.json"
+# Stands for the profiles in a folder that cannot be listed. Reading it fails, as `on_error` says.
+UNLISTED = "*.xplane.pb"
 
 
 def is_store(location: Location) -> bool:
@@ -17,16 +21,28 @@ def is_store(location: Location) -> bool:
 
 
 def chosen(folder: Location, files: Sequence[Location]) -> list[Location]:
-    """Of the files below a folder: its XSpaces, or else its JSON traces, or else its programs."""
-    profiles = _captures(files) or programs.final_protos(files)
+    """Of the files below a folder: its XSpaces and JSON traces, or else its programs."""
+    profiles = _captures(files)
+    if all(file.parts[-1] == UNLISTED for file in profiles):
+        profiles += programs.final_protos(files)
     if not profiles:
         raise FileError(folder, _why_no_profiles(files))
     return profiles
 
 
 def _captures(files: Sequence[Location]) -> list[Location]:
-    xspaces = [file for file in files if is_profile_name(file.parts[-1])]
-    return xspaces or [file for file in files if is_trace_name(file.parts[-1])]
+    """The XSpaces, and the JSON traces that are not of the same captures."""
+    xspaces, traces = defaultdict[Folder, set[str | None]](set), defaultdict[Folder, set[str | None]](set)
+    for *folder, name in (file.parts for file in files):
+        if is_profile_name(name) or (is_trace_name(name) and stem_of(name) != PERFETTO_STEM):
+            (xspaces if is_profile_name(name) else traces)[tuple(folder)].add(stem_of(name))
+
+    def is_wanted(folder: Folder, name: str) -> bool:
+        # An XSpace with no trace of its name may have been renamed, and one of the traces is then its twin.
+        has_twin = stem_of(name) in xspaces[folder] or not xspaces[folder] <= traces[folder]
+        return is_profile_name(name) or (is_trace_name(name) and not has_twin)
+
+    return [file for file in files if is_wanted(file.parts[:-1], file.parts[-1])]
 
 
 def _why_no_profiles(files: Sequence[Location]) -> str:
@@ -47,7 +63,9 @@ def matches(pattern: Location, base: Location) -> list[Location]:
     else:
         found = [Location(path) for path in sorted(glob.glob(pattern.path, recursive=True))]
         direct = [each for each in found if each.kind() == "file"]
-        below = [file for each in found for file in (each.files() if each.kind() == "folder" else [each])]
+        below = [
+            file for each in found for file in (each.files(UNLISTED) if each.kind() == "folder" else [each])
+        ]
     if profiles := _captures(below):
         return profiles
     others = [file for file in direct if not programs.is_dumped(file.parts[-1])]

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import shutil
 import stat
 import uuid
 from collections.abc import Iterator
@@ -116,8 +117,18 @@ class Location:
             status = os.stat(self.path)
             return f"{status.st_size}-{status.st_mtime_ns}"
 
-    def files(self) -> list["Location"]:
-        """Every file below this folder, in order. Links are followed, each folder once."""
+    def modified_ns(self) -> int | None:
+        """When the file was last written, by its storage's clock, if that tells."""
+        with self.explaining():
+            if self.filesystem:
+                return self.filesystem.get_file_info(self.path).mtime_ns  # type: ignore[no-any-return]
+            return os.stat(self.path).st_mtime_ns
+
+    def files(self, stand_in: str | None = None) -> list["Location"]:
+        """Every file below this folder, in order. Links are followed, each folder once.
+
+        A folder that cannot be listed is an error, or holds one file with the name `stand_in`.
+        """
         with self.explaining():
             if self.filesystem:
                 import pyarrow.fs
@@ -126,7 +137,7 @@ class Location:
                 found = self.filesystem.get_file_info(selector)
                 paths = [info.path for info in found if info.is_file]
             else:
-                paths = list(_walk(self.path, set())) if self.kind() else []
+                paths = list(_walk(self.path, set(), stand_in)) if self.kind() else []
         return [replace(self, path=path) for path in sorted(paths)]
 
     def read(self) -> memoryview:
@@ -177,6 +188,18 @@ class Location:
         if not is_object_store:
             self.filesystem.move(target, self.path)
 
+    def delete(self) -> None:
+        """Delete a file or a folder, if it is there. Of a link, only the link goes."""
+        with self.explaining():
+            if not (kind := self.kind()):
+                return
+            if self.filesystem:
+                (self.filesystem.delete_dir if kind == "folder" else self.filesystem.delete_file)(self.path)
+            elif kind == "file" or os.path.islink(self.path):
+                os.remove(self.path)
+            else:
+                shutil.rmtree(self.path)
+
     def write(self, data: bytes) -> None:
         with self.writing() as file:
             file.write(data)
@@ -188,13 +211,19 @@ def _with_retry_limit(scheme: str, options: str) -> str:
     return f"{options}{'&' if options else '?'}retry_limit_seconds={_GOOGLE_RETRY_SECONDS}"
 
 
-def _walk(folder: str, seen: set[str]) -> Iterator[str]:
+def _walk(folder: str, seen: set[str], stand_in: str | None) -> Iterator[str]:
     """The files below a folder. Links come last, so that a folder beside its link keeps its own name."""
     seen.add(os.path.realpath(folder))
-    with Location(folder).explaining(), os.scandir(folder) as entries:
-        ordered = sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name))
+    try:
+        with Location(folder).explaining(), os.scandir(folder) as entries:
+            ordered = sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name))
+    except FileError:
+        if not stand_in:
+            raise
+        yield os.path.join(folder, stand_in)
+        return
     for entry in ordered:
         if not entry.is_dir():
             yield entry.path
         elif os.path.realpath(entry.path) not in seen:
-            yield from _walk(entry.path, seen)
+            yield from _walk(entry.path, seen, stand_in)

@@ -6,12 +6,16 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 UNNAMED_RUN, UNNAMED_HOST = "profile", "host"
-_PROFILE_SUFFIX = re.compile(r"\.xplane\.(pb|riegeli)(\.gz)?$", re.I)
-_TRACE_NAME = re.compile(r"(^|[._])trace\.json(\.gz)?$", re.I)
+_COPY = (
+    r"(?: ?\(\d+\)| -? ?copy(?: \(?\d+\)?)?| \d+|[-_]\d+)?"  # what browsers and file managers add to a name
+)
+_GZIP = rf"{_COPY}(\.gz)?(\.\d+)?$"
+_PROFILE_SUFFIX = re.compile(rf"\.xplane{_COPY}\.(pb|riegeli){_GZIP}", re.I)
+_TRACE_NAME = re.compile(rf"(^|[._])trace{_COPY}\.json{_GZIP}", re.I)
 PERFETTO_STEM = "perfetto_trace"
 _ANY_SUFFIX = re.compile(
-    r"(\.trace(?=\.json)|\.xplane|(\.\w*after_optimizations)?\.hlo(_proto)?(?=\.pb))?"
-    r"(\.pb|\.riegeli|\.json)?(\.gz)?$",
+    rf"(\.trace{_COPY}(?=\.json)|\.xplane{_COPY}|(\.\w*after_optimizations)?\.hlo(_proto)?(?=\.pb))?"
+    rf"(\.(pb|riegeli|json){_GZIP}|(\.gz)?$)",
     re.I,
 )
 

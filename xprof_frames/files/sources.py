@@ -168,7 +168,9 @@ def _expand_path(location: Location, limits: Limits) -> Iterator[Input]:
     if kind == "file":
         yield from _expand_file(location, None, limits)
     elif kind == "folder":
-        yield from (_file(file, location) for file in folders.chosen(location, location.files()))
+        yield from (
+            _file(file, location) for file in folders.chosen(location, location.files(folders.UNLISTED))
+        )
     elif wildcard := _WILDCARD.search(location.path):
         base = replace(location, path=os.path.dirname(location.path[: wildcard.start()]) or ".")
         files = folders.matches(location, base)

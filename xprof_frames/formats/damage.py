@@ -9,7 +9,9 @@ from xprof_frames.formats.plain_reader import PROTOBUF_MAX_BYTES
 from xprof_frames.formats.space import Space
 
 EMPTY_FILE = "is empty (0 bytes); a capture past 2 GB ends so: trace less, or write .xplane.riegeli"
+UNFINISHED = b"An export into this folder has not finished.\n"
 _OTHER_FORMATS = {
+    UNFINISHED: "marks an export that did not finish, so hosts are missing; export again",
     b"version https://git-lfs": "is a Git LFS pointer, not the profile; run `git lfs pull`",
     b"PK\x03\x04": "is a zip archive; give it as a path that ends in .zip",
     b"HloModule ": "is HLO text; add --xla_dump_hlo_as_proto to XLA_FLAGS, and read the *.hlo.pb file",

@@ -9,12 +9,13 @@ import polars as pl
 
 from xprof_frames.arrays import Array
 from xprof_frames.errors import BadDataError
-from xprof_frames.formats.space import UNNAMED, Problem
+from xprof_frames.formats.space import UNNAMED, Problem, Space, is_text
 from xprof_frames.limits import Limits, check_unpacked, exceeded
 
 Buffer = bytes | bytearray | memoryview
 GZIP_MAGIC = b"\x1f\x8b"
 _ZEROS = re.compile(rb"\0+")
+_NAMING_STATS = ("hlo_op", "hlo_module", "hlo_category", "tf_op", "name", "kernel_details")
 _PIECE_BYTES = 1 << 16  # This much gzip unpacks to 64 MiB at most.
 
 
@@ -106,6 +107,29 @@ def check_stat_names(names: Iterable[str], limits: Limits) -> None:
     count = len({name for name in names if not name.startswith(UNNAMED)})
     if count > limits.stat_columns:
         raise exceeded(f"has {count:,} distinct stat names", "stat_columns", limits)
+
+
+def check_counts(limits: Limits, **counts: int) -> None:
+    for name, count in counts.items():
+        if count > getattr(limits, name):
+            raise exceeded(f"has {count:,} {name} or more", name, limits)
+
+
+def check_names(space: Space, limits: Limits) -> None:
+    """A name is spelled out once for each row that has it, so a long one multiplies."""
+    names = [
+        space.metadata["display_name"].fill_null(space.metadata["name"]),
+        space.planes["name"],
+        space.lines["name"],
+    ]
+    for stats in (space.metadata_stats, space.event_stats):
+        for stat in filter(None, map(stats.get, _NAMING_STATS)):
+            if (stat.texts.str.len_bytes() > limits.name_bytes).any():  # stats share their texts
+                names.append(stat.texts.gather(stat.bits[is_text(stat.kinds)]))
+    if (
+        longest := pl.concat(names).str.len_bytes().fill_null(0).to_numpy().max(initial=0)
+    ) > limits.name_bytes:
+        raise exceeded(f"has a name of {longest:,} bytes", "name_bytes", limits)
 
 
 def declared_stats(stat_metadata: pl.DataFrame) -> pl.DataFrame:

@@ -5,9 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from xprof_frames.arrays import TIME_MAX
 from xprof_frames.errors import BadDataError, warn
 from xprof_frames.files.local import LargeFile
 from xprof_frames.formats import (
@@ -16,10 +13,19 @@ from xprof_frames.formats import (
     json_trace,
     lone_programs,
     plain_reader,
+    repairs,
     reshape,
     riegeli,
 )
-from xprof_frames.formats.decoding import GZIP_MAGIC, CutGzipError, MalformedError, check_stat_names, gunzip
+from xprof_frames.formats.decoding import (
+    GZIP_MAGIC,
+    CutGzipError,
+    MalformedError,
+    check_counts,
+    check_names,
+    check_stat_names,
+    gunzip,
+)
 from xprof_frames.formats.space import Problem, Space
 from xprof_frames.limits import Limits
 
@@ -73,7 +79,7 @@ def load(
         if damage.is_other_protobuf(data, space) if not losses else not space.planes.height:
             raise BadDataError(losses[0] if losses else "is a protobuf message, but not an XSpace profile")
     salvaged = [Problem("error", "salvaged", f"{loss.split(';')[0]}; read what decodes") for loss in losses]
-    return with_usable_times(replace(space, problems=(*salvaged, *space.problems)))
+    return _checked(replace(space, problems=(*salvaged, *space.problems)), limits)
 
 
 def _load_in_pieces(file: LargeFile, limits: Limits) -> Space | None:
@@ -85,7 +91,7 @@ def _load_in_pieces(file: LargeFile, limits: Limits) -> Space | None:
     from xprof_frames.formats.scanner import scan_file
 
     space = scan_file(file, limits)
-    return with_usable_times(space) if space and space.planes["name"].str.starts_with("/").any() else None
+    return _checked(space, limits) if space and space.planes["name"].str.starts_with("/").any() else None
 
 
 def load_together(files: Sequence[memoryview], limits: Limits) -> Sequence[Space | None]:
@@ -101,7 +107,7 @@ def load_together(files: Sequence[memoryview], limits: Limits) -> Sequence[Space
         if spaces := scan_together(files, limits):
             pairs = zip(files, spaces, strict=True)
             return [
-                None if damage.is_other_protobuf(data, each) else with_usable_times(each)
+                None if damage.is_other_protobuf(data, each) else repairs.repaired(each)
                 for data, each in pairs
             ]
     return [None] * len(files)
@@ -123,7 +129,7 @@ def _load_records(data: memoryview, limits: Limits, losses: list[str] | None) ->
     try:
         for record in riegeli.records(data, limits, losses):
             if len(record):
-                parts.append(with_usable_times(_load_message(record, limits, losses)))
+                parts.append(repairs.repaired(_load_message(record, limits, losses)))
     except BadDataError as error:
         if losses is None or not parts:
             raise
@@ -132,29 +138,10 @@ def _load_records(data: memoryview, limits: Limits, losses: list[str] | None) ->
         raise BadDataError(losses[0] if losses else "is a Riegeli file with no records")
     space = reshape.concatenate(parts)
     check_stat_names([*space.plane_stats, *space.metadata_stats, *space.event_stats], limits)
-    return reshape.merge_planes_by_name(space)
+    return reshape.merge_planes_by_name(repairs.with_distinct_planes(space))
 
 
-def with_usable_times(space: Space) -> Space:
-    """Bring times into the range in which all later arithmetic is exact."""
-    events, problems = space.events, []
-    # Seen as unsigned, a negative number is huge, so one pass over each column finds all trouble.
-    if max(each.view(np.uint64).max(initial=0) for each in (events.durations, events.offsets)) <= TIME_MAX:
-        return space
-    if events.durations.min(initial=0) < 0:
-        count = int((events.durations < 0).sum())
-        problems.append(
-            Problem("warning", "negative_duration", "events have a negative duration, read as 0", count)
-        )
-    extremes = events.durations.max(initial=0), events.offsets.max(initial=0), ~events.offsets.min(initial=0)
-    if max(extremes) > TIME_MAX:
-        count = int(((events.durations > TIME_MAX) | (np.abs(events.offsets.astype(float)) > TIME_MAX)).sum())
-        problems.append(
-            Problem("warning", "time_out_of_range", "events have times past 13 days, read as that", count)
-        )
-    if not problems:
-        return space
-    usable = replace(
-        events, offsets=events.offsets.clip(-TIME_MAX, TIME_MAX), durations=events.durations.clip(0, TIME_MAX)
-    )
-    return replace(space, events=usable, problems=(*space.problems, *problems))
+def _checked(space: Space, limits: Limits) -> Space:
+    check_counts(limits, events=len(space.events), lines=space.lines.height)
+    check_names(space, limits)
+    return repairs.repaired(space)

@@ -73,31 +73,35 @@ def annotations(columns: Sequence[pl.Series]) -> Iterator[Encoded]:
 
 
 def flows(ids: Array, owners: Array, count: int) -> Encoded:
-    order = np.argsort(owners, kind="stable")
-    return encode.grouped(encode.fixed64(_FLOW_IDS, ids[order]), owners[order], count)
+    return encode.grouped(encode.fixed64(_FLOW_IDS, ids), owners, count)
 
 
-def slices(uuids: Array, starts: Array, ends: Array, names: pl.Series, extras: Sequence[Encoded]) -> Array:
-    """Begin and end packets for slices in the order of `place`, with times in picoseconds.
+def packet_order(uuids: Array, starts: Array, ends: Array) -> Array:
+    """The packets of slices in the order of `place`: its row to begin, and that plus the count to end.
 
-    Perfetto counts nanoseconds. Rounding keeps the order, and packets stand in the order of the
-    nesting, so slices that come to share a time still close correctly.
+    Perfetto counts nanoseconds. Packets stand in the order of the nesting, so slices that come to share a
+    time still close correctly.
     """
     count = len(starts)
-
-    def packets(kind: int, times: Array, *more: Encoded) -> Encoded:
-        event = encode.message(
-            _EVENT, encode.number(_TYPE, np.full(count, kind, np.uint8)), encode.number(_TRACK, uuids), *more
-        )
-        return _packets(count, encode.number(_TIMESTAMP, times // 1000), event)
-
     depths = sweep.depths(sweep.parents(*sweep.separate(uuids - uuids.min(), starts, ends)))
     # A slice ends just before the next one that is no deeper begins.
     rows = np.arange(count)
     following = count - 1 - sweep.last_reaching(-depths[::-1], count - 2 - rows, -depths)
     order = np.empty(2 * count, np.int64)
     order[2 * rows - depths], order[2 * following - depths - 1] = rows, rows + count
-    both = encode.concatenate(
-        [packets(_BEGIN, starts, encode.text(_NAME, names), *extras), packets(_END, ends)]
-    )
-    return encode.flat(encode.gather(both, order))
+    return order
+
+
+def slices(uuids: Array, times: Array, begins: Array, names: pl.Series, extras: Sequence[Encoded]) -> Array:
+    """Packets with times in picoseconds. `names` and `extras` are those of the packets that are `begins`."""
+
+    def packets(kind: int, chosen: Array, *more: Encoded) -> Encoded:
+        types = np.full(chosen.sum(), kind, np.uint8)
+        event = encode.message(
+            _EVENT, encode.number(_TYPE, types), encode.number(_TRACK, uuids[chosen]), *more
+        )
+        return _packets(len(types), encode.number(_TIMESTAMP, times[chosen] // 1000), event)
+
+    both = [packets(_BEGIN, begins, encode.text(_NAME, names), *extras), packets(_END, ~begins)]
+    order = np.where(begins, begins.cumsum(), begins.sum() + (~begins).cumsum()) - 1
+    return encode.flat(encode.gather(encode.concatenate(both), order))

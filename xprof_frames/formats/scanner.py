@@ -15,6 +15,8 @@ from xprof_frames.formats import _native, reshape, wire
 from xprof_frames.formats.decoding import (
     MalformedError,
     TextDecoder,
+    check_counts,
+    check_names,
     check_stat_names,
     declared_stats,
     find_ids,
@@ -47,6 +49,7 @@ def scan_file(file: LargeFile, limits: Limits) -> Space | None:
     pieces = file.descriptor, file.size, _PIECE_BYTES
     try:
         planes, lines = (_table(each, 4) for each in _native.find_lines(pieces))
+        check_counts(limits, lines=max(len(lines), len(planes)))
         return _Scanner(_without_lines(file, planes, lines), limits, (pieces, lines)).space()
     except ValueError:
         return None
@@ -81,6 +84,7 @@ def scan_together(files: Sequence[memoryview], limits: Limits) -> list[Space] | 
     try:
         outlines = [_native.outline(each) for each in files]
         whole = scan(memoryview(b"".join(files)), limits)
+        check_names(whole, limits)
     except (ValueError, BadDataError):
         return None
     if whole.problems or whole.metadata["is_missing"].any():
@@ -145,6 +149,8 @@ class _Scanner:
         planes, lines, entries, stat_metadata, notes = _native.outline(data)
         self.planes, self.notes = _table(planes, 4), _table(notes, 3)
         self.line_data, self.lines = lines_apart or (data, _table(lines, 4))
+
+        check_counts(limits, lines=max(len(self.lines), len(self.planes)))
 
         every_entry = _table(entries, 4)
         self.entries = every_entry[_last_per_id(every_entry[:, 0], every_entry[:, 3])]
@@ -234,6 +240,7 @@ class _Scanner:
         headers = [_table(result[0], _HEADER_WIDTH[section]) for result in counted]
         slots = [np.frombuffer(result[2], SLOT) for result in counted]
         owner_bounds = bounds_of(np.array([each[:, 0].sum() for each in headers]))
+        check_counts(self.limits, events=int(owner_bounds[-1]) if section == _LINES else 0)
         values = StatArrays(slots, self.names_of(np.concatenate(slots)))
         events = Events.allocate(int(owner_bounds[-1]) if section == _LINES else 0)
         parts = [events.at(slice(*pair)) for pair in pairwise(owner_bounds)]

@@ -117,7 +117,9 @@ def join_stats(parts: Sequence[Stat]) -> Stat:
             first = dict(zip(distinct, bounds_of(np.array(list(map(len, distinct.values())))), strict=False))
             moved = np.array([first[id(getattr(part, name))] for part in parts], np.uint64)
             bits += np.repeat(moved, [len(part.bits) for part in parts]) * chosen
-            pools[name] = pl.concat(distinct.values(), rechunk=True)
+            pools[name] = (
+                pl.concat(distinct.values(), rechunk=True) if len(distinct) > 1 else getattr(parts[0], name)
+            )
     stat = Stat(owners, kinds, bits, **pools)
     return stat if np.all(owners[:-1] <= owners[1:]) else stat.at(np.argsort(owners, kind="stable"))
 

@@ -9,10 +9,10 @@ import polars as pl
 from xprof_frames.arrays import Array, in_threads, take
 from xprof_frames.formats import encode, wire
 from xprof_frames.formats.encode import Encoded
-from xprof_frames.formats.space import UNNAMED, Kind, Space, Stat, Stats
+from xprof_frames.formats.space import UNNAMED, Kind, Space, Stat, Stats, join_stats
 
 Piece = bytes | memoryview
-_BATCH = 1 << 16
+_BATCH, _LEAST_DENSE = 1 << 16, 64
 
 
 class _StatIds:
@@ -25,20 +25,19 @@ class _StatIds:
             (space.event_stats, lambda owners: space.lines["plane"].to_numpy()[space.line_of(owners)]),
         )
         uses, unnamed = [space.declared_stats.select("plane", "name")], set()
+        declared: list[tuple[int, str]] = []
         for stats, plane_of in owner_planes:
             for name, stat in stats.items():
                 planes = plane_of(stat.owners).astype(np.int64)
                 if name.startswith(UNNAMED):
                     unnamed.add(int(name[1:]))
                 else:
-                    uses.append(
-                        pl.DataFrame({"plane": planes[np.diff(planes, prepend=-1) != 0], "name": name})
-                    )
+                    declared += [(plane, name) for plane in np.flatnonzero(np.bincount(planes)).tolist()]
                 if Kind.REF in stat.kinds_used:
                     chosen = stat.kinds == Kind.REF
                     pairs = pl.DataFrame({"plane": planes[chosen], "row": stat.bits[chosen]}).unique()
                     uses.append(pairs.select("plane", name=stat.texts.gather(pairs["row"])).drop_nulls())
-        used = pl.concat(uses).unique()
+        used = pl.concat([*uses, pl.DataFrame(declared, uses[0].schema, orient="row")]).unique()
         is_stat = pl.col("name").is_in([*space.plane_stats, *space.metadata_stats, *space.event_stats])
         names = used.select("name").unique().sort(~is_stat, "name")  # stats get the short ids
         free = np.setdiff1d(np.arange(1, names.height + len(unnamed) + 2), np.array(list(unnamed), np.int64))
@@ -50,7 +49,7 @@ class _StatIds:
             .join(space.declared_stats, on=["plane", "name"], how="left")
             .sort("plane", "id")
         )
-        self._of_texts: dict[int, Array] = {}
+        self._of_texts: dict[int, tuple[pl.Series, Array]] = {}  # holds each pool, whose id is its key
 
     def of_name(self, name: str) -> int:
         return int(name[1:]) if name.startswith(UNNAMED) else self.of_stat[name]
@@ -58,8 +57,8 @@ class _StatIds:
     def of_texts(self, texts: pl.Series) -> Array:
         if id(texts) not in self._of_texts:
             found = texts.to_frame("name").join(self.ids, on="name", how="left", maintain_order="left")
-            self._of_texts[id(texts)] = found["id"].fill_null(self.dangling).to_numpy()
-        return self._of_texts[id(texts)]
+            self._of_texts[id(texts)] = texts, found["id"].fill_null(self.dangling).to_numpy()
+        return self._of_texts[id(texts)][1]
 
 
 def _values(stat: Stat, ids: _StatIds) -> Iterator[Encoded]:
@@ -88,24 +87,26 @@ def _values(stat: Stat, ids: _StatIds) -> Iterator[Encoded]:
 
 def _stats(field: int, stats: Stats, ids: _StatIds, first: int, stop: int) -> list[Encoded]:
     """The stats of a range of owners, as parts to append to each owner."""
-    dense, sparse, sparse_owners = [], [], []
+    dense, rare, rare_ids = [], [], []
     for name, whole in stats.items():
         stat = whole.at(whole.between(first, stop))
-        if count := len(stat.owners):
-            encoded = encode.message(
-                field, encode.number(1, np.full(count, ids.of_name(name))), *_values(stat, ids)
-            )
-            owners = stat.owners.astype(np.int64) - first
-            if 8 * count >= stop - first:  # A part has a row per owner, so rare stats share one.
-                dense.append(encode.grouped(encoded, owners, stop - first))
-            else:
-                sparse.append(encoded)
-                sparse_owners.append(owners)
-    if not sparse:
-        return dense
-    owners = np.concatenate(sparse_owners)
-    ordered = encode.gather(encode.concatenate(sparse), np.argsort(owners, kind="stable"))
-    return [*dense, encode.grouped(ordered, owners, stop - first)]
+        # A part has a row per owner and a fixed cost, so rare stats share one.
+        if len(stat.owners) >= max(_LEAST_DENSE, (stop - first) // 8):
+            dense.append((stat, np.full(len(stat.owners), ids.of_name(name))))
+        elif len(stat.owners):
+            rare.append(stat)
+            rare_ids.append(ids.of_name(name))
+    if rare:
+        order = np.argsort(np.concatenate([each.owners for each in rare]), kind="stable")
+        dense.append((join_stats(rare), np.repeat(rare_ids, [len(each.owners) for each in rare])[order]))
+    return [
+        encode.grouped(
+            encode.message(field, encode.number(1, numbers), *_values(stat, ids)),
+            stat.owners.astype(np.int64) - first,
+            stop - first,
+        )
+        for stat, numbers in dense
+    ]
 
 
 def _numbers(frame: pl.DataFrame, **fields: int) -> list[Encoded]:

@@ -20,6 +20,8 @@ from xprof_frames.proto.hlo_pb2 import BufferAssignmentProto, HloInstructionProt
 Detail = Literal["peak", "buffers", "moments"]
 KINDS = ("argument", "output", "temporary", "constant")
 _PARTS = (*KINDS, "total", "padding", "donatable", "untraced")  # of a `Peak`
+UNTRACED = "(all temporaries)"
+_TUPLE_TABLE_BYTES = 4096  # Tables of pointers lie outside the heap in every program.
 _NAME_OF_AN_OP = re.compile(r"(?:p?jit|pmap)\(")  # partitioning can leave one on a parameter
 
 
@@ -30,10 +32,10 @@ class NoAssignmentError(BadDataError):
 class Buffer(NamedTuple):
     """A row of the table `buffers`, which describes the columns."""
 
-    buffer_id: int
+    buffer_id: int | None
     name: str
     shape_index: str | None
-    opcode: str
+    opcode: str | None
     shape: str | None
     size_bytes: int
     padding_bytes: int | None
@@ -103,7 +105,7 @@ def usage(data: bytes, detail: Detail) -> Usage:
     except KeyError as error:
         raise BadDataError(f"its buffer assignment uses the undefined id {error}") from None
     keys = program.allocation_of.keys() if detail == "buffers" else program.at_peak.keys()
-    buffers = list(map(program.describe, sorted(keys)))
+    buffers = [*map(program.describe, sorted(keys)), *program.untraced]
     moments = list(program.moments()) if detail == "moments" else []
     return Usage(program.module.name, list(program.peaks(buffers)), buffers, moments)
 
@@ -290,6 +292,28 @@ class _Assignment:
             source_line=line,
         )
 
+    @cached_property
+    def untraced(self) -> list[Buffer]:
+        """A stand-in for each block of temporaries that has no heap trace. It counts throughout."""
+        blocks = [
+            each
+            for each in self.allocations
+            if each.kind == "temporary" and not each.is_thread_local and each.size > _TUPLE_TABLE_BYTES
+            if self.heaps[each.memory_space].starts.keys().isdisjoint(each.buffers)
+        ]
+        unknown = Buffer(*[None] * len(Buffer._fields))._replace(  # type: ignore[arg-type]
+            name=UNTRACED, kind="temporary", op_type="", is_live_at_peak=True
+        )
+        return [
+            unknown._replace(
+                size_bytes=each.size,
+                bytes_at_peak=each.size,
+                memory_space=each.memory_space,
+                allocation=each.number,
+            )
+            for each in blocks
+        ]
+
     def peaks(self, buffers: list[Buffer]) -> Iterator[Peak]:
         """The peak of each memory space. `buffers` must hold all those that are live at a peak."""
         sums = defaultdict[int, Counter[str]](Counter)
@@ -297,14 +321,12 @@ class _Assignment:
             if each.is_live_at_peak:
                 found = sums[each.memory_space]
                 found[each.kind] += each.bytes_at_peak
+                found["untraced"] += each.bytes_at_peak if each.buffer_id is None else 0
                 found["padding"] += each.padding_bytes or 0
                 found["donatable"] += each.bytes_at_peak if each.could_donate else 0
         for allocation in self.allocations:
             if not allocation.is_thread_local:
-                found, traced = sums[allocation.memory_space], self.heaps[allocation.memory_space].starts
-                found["total"] += allocation.size
-                if allocation.kind == "temporary" and traced.keys().isdisjoint(allocation.buffers):
-                    found["untraced"] += allocation.size
+                sums[allocation.memory_space]["total"] += allocation.size
         for space, found in sorted(sums.items()):
             parts = {f"{name}_bytes": found[name] for name in _PARTS}
             peak = sum(found[kind] for kind in KINDS)
@@ -315,6 +337,8 @@ class _Assignment:
         lasting = Counter[int]()
         for key, size in self.lasting.items():
             lasting[self.allocation_of[key].memory_space] += size
+        for block in self.untraced:
+            lasting[block.memory_space] += block.size_bytes
         for space, heap in sorted(self.heaps.items()):
             before, peak = 0, heap.peak_position
             if not heap.in_use:

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 _MOST_PARSED = 256  # results that are kept for a store, whose programs need not all fit in memory
-_TUPLE_TABLE_BYTES = 4096  # XLA never traces the pointers of tuples, which take less than this
 
 
 @remembered
@@ -114,9 +113,9 @@ def fusions(shard: Shard, host_key: int, program_id: int) -> Fusions | None:
 def _buffer_problem(found: buffers.Usage | Problem) -> Problem | None:
     if isinstance(found, Problem):
         return replace(found, message=f"{found.message}, so `buffers` and `peak_memory` lack it")
-    if (untraced := sum(peak.untraced_bytes for peak in found.peaks)) > _TUPLE_TABLE_BYTES:
-        message = f"{untraced:,} bytes of temporaries have no heap trace, so its peak leaves them out"
-        return Problem("warning", "untraced_buffers", message)
+    if untraced := sum(peak.untraced_bytes for peak in found.peaks):
+        message = f"{untraced:,} bytes of temporaries have no heap trace, so they count as one block"
+        return Problem("info", "untraced_buffers", message)
     return None
 
 

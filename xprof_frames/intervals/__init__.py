@@ -142,7 +142,7 @@ def covered(
     columns = _Columns(by, start, end)
     left, right = columns.place(frame, other)
     right = right.merged()
-    running = np.append(0, np.cumsum(right.real_ends - right.real_starts))
+    running = np.append(np.int64(0), np.cumsum(right.real_ends - right.real_starts))
 
     def until(placed: Array, real: Array) -> Array:
         """How much time `other` covers before each of these times."""

@@ -53,7 +53,7 @@ def _sorted_parents(ends: Array) -> Array:
     if not len(openers):
         return np.full(len(ends), -1)
     followers = np.diff(openers, prepend=-1, append=len(ends) - 1)
-    result = np.repeat(np.append(-1, openers), followers)
+    result = np.repeat(np.append(np.int64(-1), openers), followers)
     reach = np.append(ends[0], ends[openers])
     outside = np.flatnonzero(np.repeat(reach, followers) < ends)
     latest = np.searchsorted(openers, outside) - 1
@@ -140,7 +140,10 @@ def nearest_marked(parent_rows: Array, marked: Array) -> Array:
 
 def with_ancestors(parent_rows: Array, marked: Array) -> Array:
     """The marked rows and all their ancestors."""
-    result, above = np.append(marked, False), np.append(parent_rows, -1)  # a spare cell above the roots
+    result, above = (
+        np.append(marked, False),
+        np.append(parent_rows, np.int64(-1)),
+    )  # a spare cell above the roots
     while above.max() >= 0:
         result[above[result]] = True
         above = above[above]
@@ -197,7 +200,7 @@ def lanes(starts: Array, ends: Array) -> Array:
     # Only a row that is still open when the very next one starts can be open for a later one.
     openers = np.flatnonzero(ends[:-1] > starts[1:])
     latest = np.searchsorted(openers, np.arange(len(starts))) - 1
-    earlier = np.append(openers, -1)[last_reaching(ends[openers], latest, starts + 1)]
+    earlier = np.append(openers, np.int64(-1))[last_reaching(ends[openers], latest, starts + 1)]
     crosses = (earlier >= 0) & (ends[earlier] < ends)
     result = np.zeros(len(starts), np.int64)
     if crosses.any():

@@ -1,8 +1,9 @@
 """What is wrong with a profile that could still be read."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ DIAGNOSTICS = Table(
     count=integer("How often it occurs."),
     message=text("What it is."),
 )
+_NOTED = re.compile(r"(error|warning) \((\w+)\): (.*)", re.S)
 
 
 @fact
@@ -60,6 +62,16 @@ def _with_count(problem: Problem) -> str:
     return f"{problem.message} ({problem.count:,})" if problem.count > 1 else problem.message
 
 
+def noted(space: Space, found: Iterable[Problem]) -> Space:
+    """The Space with these problems among its errors, where a written file keeps them."""
+    notes = (
+        f"{each.severity} ({each.kind}): {_with_count(each)}" for each in found if each.severity != "info"
+    )
+    return replace(
+        space, errors=(*space.errors, *(each for each in dict.fromkeys(notes) if each not in space.errors))
+    )
+
+
 def _capture_trouble(space: Space) -> Iterator[Problem]:
     """What the profiler itself reported or dropped."""
     for severity, kind, texts in (
@@ -67,6 +79,9 @@ def _capture_trouble(space: Space) -> Iterator[Problem]:
         ("info", "capture_warning", space.warnings),
     ):
         for message, count in Counter(texts).items():
+            if noted := _NOTED.fullmatch(message):
+                yield Problem(noted[1], noted[2], noted[3])
+                continue
             is_loss = "drop" in message.lower()
             yield Problem("warning" if is_loss else severity, kind, f"the capture reported: {message}", count)
     for stats in (space.plane_stats, space.event_stats):

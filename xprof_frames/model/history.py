@@ -50,6 +50,6 @@ def hostnames(space: Space) -> Sequence[str]:
 
 
 def machine_names(host: Host) -> list[str]:
-    """The names that the profile records, with and without a port, or else that of its file."""
-    recorded = hostnames(host)
-    return [name for full in recorded for name in (full, full.rsplit(":", 1)[0]) if name] or [host.name]
+    """The names that the profile records, with and without port and domain, or else that of its file."""
+    names = [name for full in hostnames(host) for name in (full, full.rsplit(":", 1)[0]) if name]
+    return [*names, *(name.split(".")[0] for name in names if not name[0].isdigit())] or [host.name]

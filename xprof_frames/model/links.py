@@ -6,12 +6,13 @@ Clocks disagree, so events are linked by their ids, or else by their order.
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, Rows, in_threads, subset
+from xprof_frames.arrays import Array, Rows, in_threads, ranges, run_starts, schema, subset
 from xprof_frames.intervals import sweep
 from xprof_frames.model import event_data, launch_order, layout, stat_columns
 from xprof_frames.model.shard import Shard, remembered
 
-_SCHEMA = pl.Schema({"kind": pl.String, "from_event_id": pl.Int64, "to_event_id": pl.Int64})
+_KIND = pl.Enum(["launch", "context", "run", "order", "completion"])
+_SCHEMA = schema({"kind": _KIND, "from_event_id": pl.Int64, "to_event_id": pl.Int64})
 _REGION_START, _REGION_STOP = "ThreadpoolListener::StartRegion", "ThreadpoolListener::StopRegion"
 RUN_ID_BITS = 27  # a device keeps only this many of its host's run id
 _TPU_LAUNCH = 12  # the type of context whose ids hold across processes
@@ -40,7 +41,7 @@ def _pair(kind: str, causes: pl.DataFrame, effects: pl.DataFrame) -> pl.DataFram
             pl.concat([first, causes]), on="start_ps", by=keys, check_sortedness=False
         )
     return pairs.filter(pl.col("from_event_id") != pl.col("event_id")).select(
-        pl.lit(kind).alias("kind"), "from_event_id", to_event_id="event_id"
+        pl.lit(kind, _KIND).alias("kind"), "from_event_id", to_event_id="event_id"
     )
 
 
@@ -116,11 +117,24 @@ def _main_modules(shard: Shard) -> Array:
     return np.asarray(rows[~shard.space.events.aggregated[rows]])
 
 
-@remembered
+def _by_correlation(shard: Shard) -> pl.DataFrame:
+    """Links from launches to kernels. Those of a graph stand in a row with one id, and are paired as one."""
+    launches, kernels = _sides(shard, "correlation_id")
+    ids = event_data.own_stat(shard, "correlation_id", kernels).fill_null(0).to_numpy()
+    firsts = run_starts(ids, shard.space.line_of(kernels))
+    pairs = _pair(
+        "launch", *(_keyed(shard, rows, id="correlation_id") for rows in (launches, kernels[firsts]))
+    )
+    paired = np.searchsorted(kernels[firsts], pairs["to_event_id"].to_numpy())
+    counts = np.diff(firsts, append=len(kernels))[paired]
+    causes = np.repeat(pairs["from_event_id"].to_numpy(), counts)
+    found = pl.DataFrame({"from_event_id": causes, "to_event_id": kernels[ranges(firsts[paired], counts)]})
+    return found.select(pl.lit("launch", _KIND).alias("kind"), pl.all())
+
+
 def _by_ids(shard: Shard) -> pl.DataFrame:
-    launches, kernels = (_keyed(shard, rows, id="correlation_id") for rows in _sides(shard, "correlation_id"))
     contexts = _pair("context", _contexts(shard, "_p"), _contexts(shard, "_c"))
-    return pl.concat([_pair("launch", launches, kernels), contexts, *_by_run_id(shard)])
+    return pl.concat([_by_correlation(shard), contexts, *_by_run_id(shard)])
 
 
 @remembered
@@ -131,9 +145,8 @@ def by_order(shard: Shard) -> pl.DataFrame:
     runs.
     """
     rows, (enqueues, _, numbered) = _main_modules(shard), _with_run_ids(shard)
-    told = pl.concat(
-        [_by_ids(shard)["to_event_id"], numbered.join(enqueues, on="host_key", how="semi")["event_id"]]
-    )
+    linked = _by_ids(shard)["to_event_id"] if len(rows) else numbered["event_id"].clear()
+    told = pl.concat([linked, numbered.join(enqueues, on="host_key", how="semi")["event_id"]])
     planes = _plane_rows(shard, rows)
     return launch_order.pairs(shard, pl.Series(rows[~np.isin(planes, planes[np.isin(rows, told)])]))
 
@@ -142,9 +155,13 @@ def by_order(shard: Shard) -> pl.DataFrame:
 def links(shard: Shard) -> pl.DataFrame:
     """Every link, as `kind`, `from_event_id` and `to_event_id`. An event has at most one cause."""
     ordered = by_order(shard).drop_nulls("call_event_id")
-    ordered = ordered.select(kind=pl.lit("order"), from_event_id="call_event_id", to_event_id="event_id")
+    ordered = ordered.select(
+        kind=pl.lit("order", _KIND), from_event_id="call_event_id", to_event_id="event_id"
+    )
     found = pl.concat([_by_ids(shard), ordered, completions(shard)])
-    return found.unique("to_event_id", keep="first", maintain_order=True).sort("to_event_id")
+    first = np.full(len(shard.space.events), -1, np.int32)
+    first[found["to_event_id"].to_numpy()[::-1]] = np.arange(found.height, dtype=np.int32)[::-1]
+    return found[first[first >= 0]]
 
 
 @remembered

@@ -36,7 +36,7 @@ def _dropped(shard: Shard) -> pl.DataFrame:
 
 def _host_marks(shard: Shard) -> pl.DataFrame:
     """What shows that a host gave its devices work: its step annotations, or else its launches."""
-    annotations = step_annotations.annotations(shard).select("host_key", "start_ps", "end_ps")
+    annotations = step_annotations.host_steps(shard).select("host_key", "start_ps", "end_ps")
     names = shard.space.metadata["name"]
     launches = event_data.thread_events(shard, *names.filter(names.str.contains(_LAUNCH)).unique())
     # One launch shows under several names, and on a thread per device, so only the commonest kind counts.

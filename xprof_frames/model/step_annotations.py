@@ -66,8 +66,24 @@ def annotations(shard: Shard) -> pl.DataFrame:
         .with_columns(time=(pl.col("end_ps") - pl.col("start_ps")).sum().over("host_key", "name"))
         .filter(pl.col("name").eq_missing(pl.col("name").sort_by("time", "name").last().over("host_key")))
     )
-    outermost = numbered(intervals.nest(markers, "line").filter(depth=0), "host_key")
+    outermost = intervals.nest(markers, "line").filter(depth=0).sort("start_ps")
+    # Threads that each drive a device mark the same steps, while a pool's threads take turns.
+    start, end, label = pl.col("start_ps"), pl.col("end_ps"), pl.col("label")
+    overlaps = (start < end.cum_max().shift()).mean() > 1 / 3
+    repeats = label.is_duplicated().filter(label.is_not_null()).mean() > 1 / 2
+    first, last = start.min().over("line"), end.max().over("line")
+    outermost = outermost.with_columns(first=first, last=last)
+    are_peers = (overlaps | (repeats & (pl.max("first") < pl.min("last")))).fill_null(False).over("host_key")
+    loop = pl.when(are_peers).then("line").otherwise(pl.min("line").over("host_key"))
+    outermost = numbered(outermost.with_columns(loop=loop), "loop")
     return outermost.select("host_key", "event_id", "line", "start_ps", "end_ps", "step", "is_counted")
+
+
+@remembered
+def host_steps(shard: Shard) -> pl.DataFrame:
+    """The annotations with a row per host and step, which spans those of all threads."""
+    spans = pl.min("start_ps"), pl.max("end_ps"), pl.col("event_id", "is_counted").first()
+    return annotations(shard).group_by("host_key", "step", maintain_order=True).agg(spans)
 
 
 def _of_launched_runs(shard: Shard, markers: pl.DataFrame) -> pl.DataFrame:

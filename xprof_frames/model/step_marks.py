@@ -131,12 +131,15 @@ def _annotated_windows(shard: Shard, work: pl.DataFrame) -> pl.DataFrame:
     A window spans the device's work. It is the annotation itself if the device shares the host's clock and
     each annotation includes its work.
     """
-    markers = annotations(shard).select("host_key", "step", "is_counted", first="start_ps", last="end_ps")
+    markers = annotations(shard).drop("event_id").rename({"start_ps": "first", "end_ps": "last"})
     spans = work.group_by(_STEP).agg(*SPAN, pl.col("event_id").first())
     spans = devices.described(shard, spans, "host_key", "shares_host_clock")
     start, end, first, last = map(pl.col, ("start_ps", "end_ps", "first", "last"))
     includes = ((first <= start) & (end <= last)).all().over("device_key") & pl.col("shares_host_clock")
-    return spans.join(markers, on=["host_key", "step"]).with_columns(
+    # Where several threads mark a step, the device's own is the one that fits its work most closely.
+    distance = ((start - first).abs() + (last - end).abs()).mean().over("device_key", "line")
+    spans = spans.join(markers, on=["host_key", "step"]).sort(distance, "line").unique(_STEP, keep="first")
+    return spans.with_columns(
         start_ps=pl.when(includes).then(first).otherwise(start),
         end_ps=pl.when(includes).then(last).otherwise(end),
         host_time_ps=pl.when(includes).then(start - first + last - end),
@@ -200,7 +203,7 @@ def _of_each_host(shard: Shard) -> Marks:
     _mark_aggregated(shard, steps, marked)
 
     # A host without devices has the steps of its annotations.
-    of_threads = annotations(shard).filter(~pl.col("host_key").is_in(with_devices))
+    of_threads = step_annotations.host_steps(shard).filter(~pl.col("host_key").is_in(with_devices))
     of_threads = of_threads.with_columns(device=pl.lit(None, pl.String))
     on_device_clock = event_data.spans(shard, marked["event_id"].to_numpy(), device_clock=True)
     sources = [

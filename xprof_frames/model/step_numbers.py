@@ -100,7 +100,7 @@ def within_hosts(shard: Shard, windows: pl.DataFrame) -> pl.DataFrame:
     windows = windows.join(of_devices, on="leader_key", how="left").with_columns(
         own="step", step=pl.col("step") + pl.col("offset").fill_null(0)
     )
-    markers = step_annotations.annotations(shard).filter(~pl.col("is_counted"))
+    markers = step_annotations.host_steps(shard).filter(~pl.col("is_counted"))
     if not markers.height:
         return windows.select("device_key", step="own", number="step", stays_counted="is_counted")
     numbers = _by_annotations(windows.filter(~pl.col("is_helper")), markers)

@@ -193,13 +193,19 @@ def stats_table(shards: Shards) -> pl.LazyFrame:
     return lazy.scan(shards, STATS.schema, parts, "host")
 
 
-def flows(shard: Shard) -> pl.DataFrame:
-    """The links of which the filter left both events, with their names and recorded delay."""
+def visible_links(shard: Shard) -> pl.DataFrame:
+    """The links of which the filter left both events."""
     pairs = links.links(shard)
-    if shard.kept is not None:
-        pairs = pairs.filter(
-            shard.kept[pairs["from_event_id"].to_numpy()] & shard.kept[pairs["to_event_id"].to_numpy()]
-        )
+    if shard.kept is None:
+        return pairs
+    return pairs.filter(
+        shard.kept[pairs["from_event_id"].to_numpy()] & shard.kept[pairs["to_event_id"].to_numpy()]
+    )
+
+
+def flows(shard: Shard) -> pl.DataFrame:
+    """The visible links, with their names and recorded delay."""
+    pairs = visible_links(shard).with_columns(pl.col("kind").cast(pl.String))
     causes, effects = pairs["from_event_id"].to_numpy(), pairs["to_event_id"].to_numpy()
     return pairs.with_columns(
         host_key=shard.host_of(effects),

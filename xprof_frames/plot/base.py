@@ -24,7 +24,7 @@ BLUE, ORANGE, GREEN, RED, GREY = "#4c78a8", "#f58518", "#54a24b", "#d6453d", "#c
 
 
 def altair() -> Any:
-    return import_optional("altair", '".[plot]"')
+    return import_optional("altair", "altair vl-convert-python")
 
 
 def need(frame: pl.DataFrame, answer: str, *columns: str, one_run: bool = True) -> None:

@@ -99,7 +99,9 @@ def picture(chart: Chart | None) -> str:
     if chart is None:
         return ""
     drawing = chart.to_dict(validate=False) | _LAYOUT | {"config": {"font": _FONT}}
-    svg: str = import_optional("vl_convert", '".[plot]"').vegalite_to_svg(drawing, allowed_base_urls=[])
+    svg: str = import_optional("vl_convert", "altair vl-convert-python").vegalite_to_svg(
+        drawing, allowed_base_urls=[]
+    )
     return _MARK.sub(_with_tooltip, svg)
 
 

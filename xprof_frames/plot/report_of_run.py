@@ -209,7 +209,7 @@ def _title(name: str, figures: dict[str, Any]) -> str:
         return f"{name}: no trace" + (f", {units.bytes_text(peak)} of memory at the peak" if peak else "")
     if not figures["devices"]:
         return f"{name}: host events only"
-    hardware = f"{summary.count_text(figures['devices'], 'device')} ({figures['hardware'] or 'unknown'})"
+    hardware = f"{units.count_text(figures['devices'], 'device')} ({figures['hardware'] or 'unknown'})"
     if figures["step_time_ps"] is not None:
         return f"{name}: {units.time_text(figures['step_time_ps'])} per step on {hardware}"
     if figures["total_time_ps"] is not None:

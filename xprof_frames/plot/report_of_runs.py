@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from xprof_frames import findings, summary
+from xprof_frames import findings
 from xprof_frames.answers import overview, run_labels, runs, trend
 from xprof_frames.answers.runner import run, together
 from xprof_frames.plot import bars, page, run_charts
 from xprof_frames.profile import Profile
+from xprof_frames.units import count_text
 
 _MOST_ROWS = 200
 
@@ -47,7 +48,7 @@ def report(profile: Profile) -> str:
         for name in ("findings", "overview")
     )
     count = figures.height
-    title = f"{summary.count_text(count, 'run')}, {problems['run'].n_unique():,} with findings"
+    title = f"{count_text(count, 'run')}, {problems['run'].n_unique():,} with findings"
     if hardware := figures["hardware"].drop_nulls().unique().sort().to_list():
         title += f", on {', '.join(hardware)}"
     sections = {

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -119,19 +118,6 @@ def _entries_or_error(file: Location) -> list[Entry] | FileError:
         return read_manifest(file)
     except FileError as error:
         return error
-
-
-def delete(location: Location) -> None:
-    """Delete a file or a folder, if it is there. Of a link, only the link goes."""
-    with location.explaining():
-        if not (kind := location.kind()):
-            return
-        if filesystem := location.filesystem:
-            (filesystem.delete_dir if kind == "folder" else filesystem.delete_file)(location.path)
-        elif kind == "file" or os.path.islink(location.path):
-            os.remove(location.path)
-        else:
-            shutil.rmtree(location.path)
 
 
 def _listed_name(file: Location) -> str:
@@ -251,7 +237,7 @@ class Store:
         for part in replaced.union(unwanted) - {each.part for each in entries}:
             if part.isalnum():
                 with contextlib.suppress(FileError):  # what stays is harmless, and `clean_store` finds it
-                    delete(self.part_folder(entries[0].run, part))
+                    self.part_folder(entries[0].run, part).delete()
 
     def host_of(self, entry: Entry, limits: Limits) -> Host:
         """The entry as a Host, which is not yet opened nor placed in its run."""

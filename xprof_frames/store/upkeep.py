@@ -1,7 +1,6 @@
 """Checking a store, and deleting from it."""
 
 import contextlib
-import os
 import re
 import time
 from concurrent.futures import Executor
@@ -12,7 +11,7 @@ from xprof_frames.batch.executors import run_all
 from xprof_frames.errors import FileError, require, warn
 from xprof_frames.files.locations import Location
 from xprof_frames.store import locks
-from xprof_frames.store.manifests import Index, Store, delete, read_manifest, run_key
+from xprof_frames.store.manifests import Index, Store, read_manifest, run_key
 from xprof_frames.store.opening import Part
 from xprof_frames.store.statuses import STORE_CHECK
 
@@ -72,16 +71,13 @@ def remove_run(root: Location, run: str) -> None:
             require("run", run, dict.fromkeys(name for name, _ in manifests))
         # The manifests go first, so that a kill leaves only parts that nothing names.
         for file in [*(file for name, file in manifests if name == run), store.manifest(run)]:
-            delete(file)
-        delete(store.root / f"data/{run_key(run)}")
+            file.delete()
+        (store.root / f"data/{run_key(run)}").delete()
 
 
 def _is_old(file: Location) -> bool:
     """Whether the file is known to be over a day old."""
-    with file.explaining():
-        if not file.filesystem:
-            return time.time() - os.path.getmtime(file.path) > _DAY_SECONDS
-        modified_ns = file.filesystem.get_file_info(file.path).mtime_ns
+    modified_ns = file.modified_ns()
     return bool(modified_ns and time.time() - modified_ns / 1e9 > _DAY_SECONDS)
 
 
@@ -96,7 +92,7 @@ def clean(root: Location, force: bool) -> list[str]:
             if is_alone or force or all(map(_is_old, files))
         ]
         for location in doomed:
-            delete(location)
+            location.delete()
     if spared := len(unused) - len(doomed):
         warn(f"kept {spared:,} that a running convert may own; if none runs, pass force=True or --force")
     return list(map(str, doomed))
