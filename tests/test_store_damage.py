@@ -386,11 +386,12 @@ def test_locks_are_on_files_that_are_open_for_writing(store, monkeypatch):
 
 
 def test_two_converts_of_one_run_to_a_bucket_keep_all_hosts(tmp_path, monkeypatch):
-    commit, remote = manifests.Store.commit, {"filesystem": pyarrow.fs.LocalFileSystem()}
+    commit, remote = manifests.Store.commit, {"store_filesystem": pyarrow.fs.LocalFileSystem()}
     files = [put(tmp_path / f"job/host{n}.xplane.pb", small(n + 1)) for n in range(3)]
     xf.convert(files[0], tmp_path / "bucket", **remote)
+    pauses = iter([2])
 
-    monkeypatch.setattr(manifests.Store, "commit", lambda *arguments: sleep(0.5) or commit(*arguments))
+    monkeypatch.setattr(manifests.Store, "commit", lambda *arguments: sleep(next(pauses, 0)) or commit(*arguments))
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda file: xf.convert(file, tmp_path / "bucket", **remote), files[1:]))
     assert xf.scan(tmp_path / "bucket").runs["hosts"].to_list() == [["host0", "host1", "host2"]]
