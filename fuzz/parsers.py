@@ -21,18 +21,20 @@ import polars as pl
 with atheris.instrument_imports(include=["xprof_frames"], exclude=["xprof_frames.proto"]):
     import xprof_frames as xf
     from fuzz import mutators
-    from xprof_frames import api, catalog, names  # noqa: F401 (importing them here instruments the readers and answers)
-    from xprof_frames.answers import sql as sql_answer
-    from xprof_frames.edit import selection, sql_text
-    from xprof_frames.errors import UsageError, XprofFramesError
+    from xprof_frames import api, catalog  # noqa: F401 (importing them here instruments the readers and answers)
+    from xprof_frames.core import names
+    from xprof_frames.edit import selection
     from xprof_frames.files import sources
     from xprof_frames.formats import decoding, json_events
     from xprof_frames.formats.highway import highway_hash
     from xprof_frames.formats.riegeli import records
-    from xprof_frames.hlo import collectives, copies, kernels, replica_groups
-    from xprof_frames.hlo.shape import Shape
-    from xprof_frames.limits import Limits
-    from xprof_frames.model import terms
+    from xprof_frames.hlo import collectives, kernels, moved_data, terms
+    from xprof_frames.hlo.syntax import replica_groups
+    from xprof_frames.hlo.syntax.shape import Shape
+    from xprof_frames.sql import queries as sql_answer
+    from xprof_frames.sql import tokenizer
+    from xprof_frames.support.errors import UsageError, XprofFramesError
+    from xprof_frames.support.limits import Limits
 
 
 def riegeli(data):
@@ -170,7 +172,7 @@ def hlo_expressions(data):
     text = data.decode(errors="replace")
     kinds = ("all-gather", "reduce-scatter", "collective-permute", collectives.OTHER)
     found = [collectives.from_text(text, kind) for kind in kinds]
-    sizes = [copies.from_text(text).payload_bytes, *kernels.bytes_of_expression(text)]
+    sizes = [moved_data.from_text(text).payload_bytes, *kernels.bytes_of_expression(text)]
     sizes += [size for each in found for size in (each.payload_bytes, each.group_size)]
     assert all(size is None or 0 <= size < 2**63 for size in sizes)
     if groups := replica_groups.parse(replica_groups.spelling_in(text)):
@@ -184,12 +186,12 @@ def sql(data):
     text = data.decode(errors="replace")
     table = pl.DataFrame({"a": [1, 2, 3], "b": [0, -4, 5], "name": ["x", "5ms", None]})
     try:
-        tokens = sql_text.tokens_of(text)
+        tokens = tokenizer.tokens_of(text)
     except UsageError:
         return
-    plain = sql_text.text_of(tokens)
+    plain = tokenizer.text_of(tokens)
     if all(token.kind != "time" for token in tokens):  # In `5ms s`, the name would become a second unit.
-        assert sql_text.text_of(sql_text.tokens_of(plain)) == plain
+        assert tokenizer.text_of(tokenizer.tokens_of(plain)) == plain
     if re.search(r"read_|copy|file", plain, re.I):  # SQL can name any file or address.
         return
     with contextlib.suppress(UsageError):

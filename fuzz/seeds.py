@@ -42,7 +42,7 @@ def archive_files():
     with tempfile.TemporaryDirectory() as folder:
         for name in ("logs.zip", "logs.tar", "logs.tgz"):
             yield test_archives.pack(Path(folder, name), members).read_bytes()
-    for method in (zipfile.ZIP_STORED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+    for method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
             archive.writestr("h.xplane.pb", b"two" * 9)
         yield file.getvalue()

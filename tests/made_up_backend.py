@@ -5,8 +5,9 @@ Defining the class enlists it, so tests run this file and never import it.
 
 import polars as pl
 
-from xprof_frames.model import event_data, executions, layout, stat_columns
-from xprof_frames.model.backend import Backend
+from xprof_frames.backends.base import executions
+from xprof_frames.backends.base.backend import Backend
+from xprof_frames.core import event_data, layout, stat_columns
 
 
 class Npu(Backend):

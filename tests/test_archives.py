@@ -16,8 +16,9 @@ from polars.testing import assert_frame_equal
 
 import xprof_frames as xf
 from tests.spaces import ROOT
-from xprof_frames import cli, limits
-from xprof_frames.batch.executors import Processes
+from xprof_frames import cli
+from xprof_frames.core.running.executors import Processes
+from xprof_frames.support import limits
 
 PROFILE = gzip.decompress(next(ROOT.glob("xprof_frames/**/synthetic_gpu/**/*.xplane.pb.gz")).read_bytes())
 HOST = "a/host.xplane.pb"
@@ -175,7 +176,7 @@ def test_checksums_are_compared(tmp_path, capsys):
         assert runs(tmp_path / "logs.zip", on_error="skip") == [("b", ["h"])]
 
 
-@pytest.mark.parametrize(("offset", "value", "cause"), [(8, 1, "is encrypted"), (10, 9, "Python lacks")])
+@pytest.mark.parametrize(("offset", "value", "cause"), [(8, 1, "is encrypted"), (10, 9, "not supported")])
 def test_a_zip_that_cannot_be_opened_says_why(tmp_path, offset, value, cause, capsys):
     data = bytearray(pack(tmp_path / "logs.zip", {HOST: PROFILE}).read_bytes())
     data[data.rindex(b"PK\1\2") + offset] = value  # the flags, and the method of compression
@@ -207,9 +208,14 @@ def zip_with(method, content):
     return bytearray(file.getvalue())
 
 
-@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
-def test_a_zip_member_unpacks_to_no_more_than_it_declares(tmp_path, method, capsys):
-    path = tmp_path / "logs.zip"
+@pytest.mark.parametrize(("method", "name"), [(zipfile.ZIP_BZIP2, "bzip2"), (zipfile.ZIP_LZMA, "LZMA")])
+def test_a_zip_that_unpacks_without_bound_is_refused_by_name(tmp_path, method, name, capsys):
+    (tmp_path / "logs.zip").write_bytes(zip_with(method, PROFILE))
+    assert name in refusal(capsys, tmp_path / "logs.zip")
+
+
+def test_a_zip_member_unpacks_to_no_more_than_it_declares(tmp_path, capsys):
+    path, method = tmp_path / "logs.zip", zipfile.ZIP_DEFLATED
     path.write_bytes(zip_with(method, PROFILE))
     assert_frame_equal(*(xf.read(each).events.drop("run", "host") for each in (path, PROFILE)))
     data = zip_with(method, bytes(24 << 20))
@@ -222,7 +228,7 @@ def test_a_zip_member_unpacks_to_no_more_than_it_declares(tmp_path, method, caps
     finally:
         tracemalloc.stop()
     assert "damaged in the archive" in line
-    assert peak < 16 << 20  # LZMA's dictionary takes 8 MiB
+    assert peak < 8 << 20
 
 
 def test_what_a_tar_skips_counts_too(tmp_path, monkeypatch, capsys):

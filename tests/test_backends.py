@@ -10,7 +10,7 @@ import pytest
 import xprof_frames as xf
 from tests import spaces
 from tests.spaces import ROOT, event, op, plane, profile, rows, space, tpu
-from xprof_frames.model.layout import BACKENDS
+from xprof_frames.core.layout import BACKENDS
 
 
 @pytest.fixture
@@ -96,10 +96,11 @@ def test_a_made_up_backend_works_in_a_store_and_beside_a_tpu(made_up_backend, tm
 NEW_ANSWER = """
 import polars as pl
 
-from xprof_frames.answers.answer import Answer
-from xprof_frames.answers.runner import PerShard
-from xprof_frames.model import devices, ops
-from xprof_frames.model.schema import Table, integer
+from xprof_frames.core.running.answer import Answer
+from xprof_frames.core.running.runner import PerShard
+from xprof_frames.core import devices
+from xprof_frames.tables.ops import ops
+from xprof_frames.core.schema import Table, integer
 
 OP_COUNTS = Table("op_counts", "device", "run", "host", "device", ops=integer("How many ops it ran."))
 
@@ -110,7 +111,7 @@ def _counts(shard):
 
 
 ANSWER = Answer(
-    table=OP_COUNTS, plan=lambda: PerShard(_counts), command="counts", purpose="ops per device", shown="device ops"
+    table=OP_COUNTS, plan=lambda: PerShard(_counts), shown="device ops"
 )
 """
 NEW_METHOD = """
@@ -128,14 +129,20 @@ assert p.sql("select sum(ops) from op_counts").item() == 3
 assert "| `ops` | Int64 | How many ops it ran. |" in generate_docs.tables_page()
 assert "ops per device" in generate_docs.command_line_page()
 assert "ops per device" in cli.parser.build().format_help()
-assert cli.main(["counts", "h.xplane.pb", "--format", "csv", "--columns", "device,ops"]) == 0
+assert cli.main(["op-counts", "h.xplane.pb", "--format", "csv", "--columns", "device,ops"]) == 0
 """
 
 
 def test_a_new_answer_gets_its_sql_table_subcommand_and_docs(tmp_path):
     for folder in ("xprof_frames", "tools"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    (tmp_path / "xprof_frames/answers/op_counts.py").write_text(NEW_ANSWER)
+    (tmp_path / "xprof_frames/answers/costs/op_counts.py").write_text(NEW_ANSWER)
+    for name, old, new in [
+        ("directory.py", '"runs ', '"runs op_counts '),
+        ("cli/subcommands.py", '"hlo": None,', '"hlo": None, "op-counts": "ops per device",'),
+    ]:
+        file = tmp_path / "xprof_frames" / name
+        file.write_text(file.read_text().replace(old, new))
     with (tmp_path / "xprof_frames/profile.py").open("a") as file:
         file.write(NEW_METHOD)
     (tmp_path / "h.xplane.pb").write_bytes(

@@ -14,8 +14,8 @@ from tests import spaces
 from tests.spaces import event, rows, space, threads
 from tests.test_reading import put
 from tests.test_store import small
-from xprof_frames import progress
-from xprof_frames.batch import executors as workers
+from xprof_frames.core.running import executors as workers
+from xprof_frames.support import progress
 
 
 def test_results_are_stacked_and_failures_listed(tmp_path):

@@ -26,7 +26,8 @@ from tests.spaces import (
     tpu,
 )
 from tools.builder import hlo_proto
-from xprof_frames.hlo import buffers, module
+from xprof_frames.hlo import buffers
+from xprof_frames.hlo.syntax import module
 from xprof_frames.proto.hlo_pb2 import BufferAssignmentProto, HloProto
 
 TEXT = """HloModule m

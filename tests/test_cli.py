@@ -14,14 +14,13 @@ import xprof_frames as xf
 from tests import oracle, spaces
 from tests.spaces import op, space, tpu
 from tests.test_reading import BAD, put
-from xprof_frames.catalog import ANSWERS
-from xprof_frames.cli import main
+from xprof_frames.cli import main, subcommands
 
 JAX, GPU, TPU, SLOWER, TENSORFLOW = spaces.SAMPLES
 
-WHY_EMPTY = {each.command: each.why_empty for each in ANSWERS.values() if each.command} | {
-    "hlo": "no instruction matches"
-}
+WHY_EMPTY = {
+    name: answer.why_empty for name in subcommands.PURPOSES if (answer := subcommands.named(name).answer)
+} | {"hlo": "no instruction matches"}
 
 
 @pytest.fixture

@@ -24,8 +24,8 @@ from tests.spaces import (
 )
 from tests.test_writing import replay
 from tools.synthetic_clocks import COMPLETION_PS, LAUNCH_PS, Loop
-from xprof_frames.model import clocks
-from xprof_frames.model.shard import Shard
+from xprof_frames.core.shard import Shard
+from xprof_frames.tables.host import clocks
 
 US = 10**6
 AHEAD = {"period_ps": 200 * US, "work_ps": 3000 * US}  # the host runs ahead, and the device never waits

@@ -7,7 +7,7 @@ import xprof_frames as xf
 from tests.spaces import event, gpu, lookup, needs_new_jax, op, profile, programs, real, rows, shared, tpu
 from tools import synthetic_communication as forms
 from tools.synthetic_communication import WHOLE_BYTES
-from xprof_frames.hlo import replica_groups
+from xprof_frames.hlo.syntax import replica_groups
 
 US, MIB = 10**6, 2**20
 PARTS = ["compute_ps", "exposed_collective_ps", "exposed_copy_ps", "offload_wait_ps"]

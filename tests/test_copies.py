@@ -3,7 +3,7 @@ import pytest
 
 import xprof_frames as xf
 from tests.spaces import event, gpu, lookup, profile, real, rows, space, tpu
-from xprof_frames.hlo.copies import from_text
+from xprof_frames.hlo.moved_data import from_text
 
 HBM, VMEM, HOST, FLAG = "f32[8]{0}", "f32[8]{0:S(1)}", "f32[8]{0:T(8)S(5)}", "u32[]{:S(2)}"
 LARGE, INDEX = "f32[64]{0:S(5)}", "s32[]"

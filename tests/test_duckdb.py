@@ -11,7 +11,7 @@ from polars.testing import assert_frame_equal
 import xprof_frames as xf
 from tests.spaces import ROOT
 from xprof_frames import catalog, cli
-from xprof_frames.model import lazy
+from xprof_frames.core import lazy
 
 COOKBOOK = re.findall(r"^```sql\n(.*?)^```", (ROOT / "docs/sql.md").read_text(encoding="utf-8"), re.M | re.S)
 

@@ -10,7 +10,8 @@ from tests.spaces import event, every_profile, ignore_warnings, op, profile, row
 from tests.test_idle_causes import FETCH, MS, UPLOAD, at, call, ran
 from tools import planted_problems
 from tools.synthetic_communication import Loop
-from xprof_frames import cli, findings, summary
+from xprof_frames import cli
+from xprof_frames.diagnosis import findings, summary
 
 STEPS = 40
 PEAKS = {"peak_teraflops_per_second": 100.0, "peak_hbm_bw_gigabytes_per_second": 1000.0}

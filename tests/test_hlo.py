@@ -7,7 +7,7 @@ import xprof_frames as xf
 from tests import oracle, spaces
 from tests.spaces import event, gpu, lookup, profile, programs, rows, space
 from tools.builder import hlo_proto, xla
-from xprof_frames.hlo import module as parsing
+from xprof_frames.hlo.syntax import module as parsing
 from xprof_frames.proto.hlo_pb2 import HloProto
 
 TEXT = """HloModule m

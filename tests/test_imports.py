@@ -3,12 +3,7 @@
 import subprocess
 import sys
 
-import pytest
-
 from tests.spaces import op, space, tpu
-from xprof_frames.answers.answer import answer_named
-from xprof_frames.catalog import ANSWERS
-from xprof_frames.cli import parser
 
 
 def in_new_process(code, *arguments):
@@ -22,17 +17,18 @@ def test_ops_on_a_plain_tpu_file_loads_only_what_it_needs(tmp_path):
     code = "import sys; from xprof_frames.cli import main; main(sys.argv[1:]); print(*sys.modules)"
     *table, modules = in_new_process(code, "ops", file).splitlines()
     assert "fusion.7" in table[1]
-    unneeded = ["catalog", "findings", "store", "edit", "answers.steps"]
+    unneeded = ["catalog", "diagnosis", "store", "edit", "answers.timeline"]
     assert not {"pyarrow", "google.protobuf", *(f"xprof_frames.{name}" for name in unneeded)} & {
         *modules.split()
     }
 
 
-@pytest.mark.parametrize("name", ANSWERS)
-def test_an_answer_is_found_alone(name):
-    answer = answer_named(name)
-    if command := answer.command:
-        assert parser.parse([command]).answer is answer
+def test_help_groups_every_subcommand_by_question_without_polars():
+    code = (
+        "import sys; from xprof_frames.cli import parser; print(parser.build([]).format_help(), *sys.modules)"
+    )
+    printed = in_new_process(code)
+    assert "What takes the memory?\n  peak-memory" in printed and "polars" not in printed.split()
 
 
 def test_a_report_needs_no_earlier_import():

@@ -16,8 +16,9 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs process g
 STALLING = """
 import contextlib, pathlib, sys, threading
 import xprof_frames as xf
-from xprof_frames import cli, interrupts
-from xprof_frames.arrays import in_threads
+from xprof_frames import cli
+from xprof_frames.support import interrupts
+from xprof_frames.support.arrays import in_threads
 from xprof_frames.files.locations import Location
 
 writing = Location.writing

@@ -8,8 +8,8 @@ import pytest
 
 import xprof_frames as xf
 from xprof_frames import intervals
-from xprof_frames.arrays import number_distinct
 from xprof_frames.intervals import sweep
+from xprof_frames.support.arrays import number_distinct
 
 seeds = pytest.mark.parametrize("seed", range(25))
 

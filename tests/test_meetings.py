@@ -8,7 +8,7 @@ import xprof_frames as xf
 from tests.spaces import event, lookup, op, profile, rows, shared, tpu
 from tests.test_communication import spelled
 from tools.synthetic_communication import WHOLE_BYTES, Loop
-from xprof_frames.model import shard
+from xprof_frames.core import shard
 
 US = 10**6
 PAIRS, ACROSS = ((0, 1), (2, 3)), ((0, 2), (1, 3))

@@ -7,7 +7,7 @@ import xprof_frames as xf
 from tests import oracle, spaces
 from tests.spaces import event, every_profile, ignore_warnings, lookup, profile, rows, threads
 from tools.synthetic_costs import OP_PS, tpu_profile
-from xprof_frames.model.hardware import hardware
+from xprof_frames.backends.base.hardware import hardware
 
 pytestmark = ignore_warnings
 

@@ -7,8 +7,8 @@ import xprof_frames as xf
 from tests.spaces import event, op, space, tpu
 from xprof_frames.cli import main
 from xprof_frames.plot.report import report
-from xprof_frames.shortening import shorten_apart
-from xprof_frames.units import text_table
+from xprof_frames.support.shortening import shorten_apart
+from xprof_frames.support.units import text_table
 
 FIRST, SECOND = "2026_08_06_00_49_46", "2026_08_06_01_10_02"
 

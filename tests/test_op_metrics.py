@@ -22,7 +22,7 @@ from tests.spaces import (
     threads,
     tpu,
 )
-from xprof_frames.names import parse_framework_ops
+from xprof_frames.core.names import parse_framework_ops
 from xprof_frames.xprof import children, database
 
 NS, US = 1000, 10**6

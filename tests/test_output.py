@@ -16,7 +16,7 @@ import xprof_frames as xf
 from tests.spaces import op, space, tpu
 from tests.test_reading import put
 from xprof_frames.cli import main, serializing
-from xprof_frames.model import lazy
+from xprof_frames.core import lazy
 
 FORMATS = ["csv", "json", "jsonl", "parquet"]
 COMMAND = [sys.executable, "-m", "xprof_frames"]
@@ -119,7 +119,7 @@ def test_an_error_of_the_query_does_not_blame_the_output(sql, tmp_path, monkeypa
     def fail(*_):
         raise xf.UsageError("no such thing")
 
-    monkeypatch.setattr("xprof_frames.model.events.core_column", fail)
+    monkeypatch.setattr("xprof_frames.tables.raw.events.core_column", fail)
     assert (
         sql("select name from events", "-o", tmp_path / "a.csv")[2] == "xprof-frames: error: no such thing\n"
     )
@@ -137,7 +137,7 @@ def test_the_process_ends_cleanly_while_a_query_still_runs():
 import polars as pl, xprof_frames.cli as cli
 
 def main():
-    from xprof_frames.model import events
+    from xprof_frames.tables.raw import events
     from xprof_frames import example
     import threading
 

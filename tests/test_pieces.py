@@ -6,8 +6,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import xprof_frames as xf
-from xprof_frames import arrays
 from xprof_frames.formats.space import Space
+from xprof_frames.support import arrays
 
 
 def test_runs_start_where_any_column_changes():

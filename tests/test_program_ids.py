@@ -10,7 +10,7 @@ import xprof_frames as xf
 from tests import spaces
 from tests.spaces import event, gpu, h100, lookup, programs, rows, space
 from tools.builder import hlo_proto
-from xprof_frames.model import shard
+from xprof_frames.core import shard
 from xprof_frames.proto.hlo_pb2 import BufferAssignmentProto, HloProto
 
 CACHED_JOB = """

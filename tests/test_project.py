@@ -1,9 +1,11 @@
 """The package's promises: its public surface, its layers, its protos, and its neighbours."""
 
 import ast
+import graphlib
 import inspect
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from google.protobuf import descriptor_pb2
@@ -13,21 +15,63 @@ from tests.spaces import DATA, ROOT
 from tools import public_surface
 from xprof_frames.proto import hlo_pb2, op_metrics_pb2, xplane_pb2
 
-# A module may import from its own line, and from those below it.
+# A folder may import from its own line and from those below it. A name stands for its subfolders too, unless
+# they are listed. Among the modules of one line there is still no cycle.
 LAYERS = [
-    "__main__ cli plot",
-    "api profile catalog",
-    "store batch",
-    "summary",
-    "findings",
-    "answers",
+    "__main__ cli",
+    "plot",
+    "api profile catalog directory",
+    "batch",
+    "diagnosis",
+    *(f"answers.{name}" for name in "compare replay memory communication idle timeline costs".split()),
+    "store",
     "edit",
-    "xprof replay",
-    "backends hlo",
-    "model",
-    "files formats",
-    "workers intervals interrupts names shortening units arrays limits progress errors proto __version__",
+    "sql xprof",
+    *(f"tables.{name}" for name in "timeline ops raw steps host".split()),
+    "tables",
+    "backends",
+    "backends.base",
+    "hlo",
+    "hlo.syntax",
+    "core.running",
+    "core",
+    "files",
+    "formats",
+    "intervals",
+    "support proto answers",
 ]
+PACKAGE = ROOT / "xprof_frames"
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in PACKAGE.rglob("*.py")
+    if path != PACKAGE / "__init__.py"
+}
+
+
+def imports(node):
+    """What a module imports when it runs, at its top or in its functions."""
+    if isinstance(node, ast.ImportFrom | ast.Import):
+        yield from (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        yield from (name for child in ast.iter_child_nodes(node) for name in imports(child))
+
+
+def within(name, known):
+    """The longest of the known names that is this one, or holds it."""
+    return max((each for each in known if f"{name}.".startswith(f"{each}.")), key=len, default=None)
+
+
+IMPORTED = {
+    module: {
+        within(name.removeprefix("xprof_frames."), MODULES)
+        for name in imports(tree)
+        if "xprof_frames." in name
+    }
+    - {None, module}
+    for module, tree in MODULES.items()
+}
 
 
 def test_the_public_surface_is_the_pinned_one():
@@ -45,32 +89,26 @@ def test_each_public_name_has_a_docstring_with_an_example():
 
 
 def test_imports_point_down_the_layers():
-    level = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-    edges = set()
-    for path in (ROOT / "xprof_frames").rglob("*.py"):
-        home = path.relative_to(ROOT / "xprof_frames").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())) if home != "__init__" else ():
-            if isinstance(node, ast.ImportFrom | ast.Import):
-                names = (
-                    f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
-                    for alias in node.names
-                )
-                edges |= {(home, name[1]) for name in names if name[0] == "xprof_frames"}
-    assert ("backends", "model") in edges
-    assert [(home, target) for home, target in edges if level[target] < level[home]] == []
+    levels = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+    level = {module: levels[within(module, levels)] for module in MODULES}
+    assert "core.shard" in IMPORTED["backends.tpu"]
+    assert [(home, each) for home in MODULES for each in IMPORTED[home] if level[each] < level[home]] == []
+
+
+def test_no_modules_import_each_other():
+    assert len(list(graphlib.TopologicalSorter(IMPORTED).static_order())) == len(MODULES)
+
+
+def test_no_folder_has_over_20_source_files():
+    assert max(Counter(path.parent for path in PACKAGE.rglob("*.py")).values()) <= 20
 
 
 def test_no_answer_imports_numpy():
     """Answers are Polars queries, and reach the array kernels only through `xf.intervals`."""
-    imported = set()
-    for path in (ROOT / "xprof_frames" / "answers").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                imported.add((path.name, node.module.split(".")[0]))
-            elif isinstance(node, ast.Import):
-                imported |= {(path.name, alias.name.split(".")[0]) for alias in node.names}
-    assert ("memory.py", "polars") in imported
-    assert [file for file, package in imported if package == "numpy"] == []
+    imported = {
+        name for module, tree in MODULES.items() if module.startswith("answers.") for name in imports(tree)
+    }
+    assert "polars" in imported and "numpy" not in imported
 
 
 def test_our_op_metrics_have_all_of_xprofs_fields():

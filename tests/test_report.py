@@ -7,7 +7,7 @@ import xprof_frames as xf
 from tests.spaces import synthetic
 from tests.test_plots import HOSTILE, hostile
 from tools.synthetic_tpu import Job
-from xprof_frames.findings import RULES
+from xprof_frames.diagnosis.findings import RULES
 from xprof_frames.plot.report import report
 from xprof_frames.plot.report_of_run import PLOTS_OF_RULES
 

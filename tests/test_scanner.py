@@ -16,12 +16,13 @@ import xprof_frames as xf
 from tests import spaces
 from tests.spaces import event, every_profile, ignore_warnings
 from tools.builder import field
-from xprof_frames.errors import BadDataError
-from xprof_frames.files.local import LargeFile
+from xprof_frames.core import stat_columns
 from xprof_frames.formats import load, plain_reader, scanner, shortcuts, wire
 from xprof_frames.intervals import sweep
-from xprof_frames.model import stat_columns, totals
 from xprof_frames.proto.xplane_pb2 import XSpace
+from xprof_frames.support.errors import BadDataError
+from xprof_frames.support.local import LargeFile
+from xprof_frames.tables.ops import totals
 
 pytestmark = ignore_warnings
 

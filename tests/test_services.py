@@ -16,7 +16,7 @@ from tests import spaces
 from tests.test_reading import put
 from tests.test_store import small
 from tools.synthetic_tpu import Job
-from xprof_frames.model import shard
+from xprof_frames.core import shard
 
 pytestmark = pytest.mark.slow
 

@@ -22,11 +22,13 @@ import xprof_frames as xf
 from tests import oracle, spaces
 from tests.spaces import event, ignore_warnings, op, profile, rows, space, tpu
 from tools.synthetic_tpu import Job
-from xprof_frames import cli, progress
+from xprof_frames import cli
+from xprof_frames.core import cache, shard
 from xprof_frames.files.locations import Location
-from xprof_frames.model import cache, shard, totals
 from xprof_frames.plot.report import report
 from xprof_frames.store import opening, parquet, parts
+from xprof_frames.support import progress
+from xprof_frames.tables.ops import totals
 
 RUNS = {"new": 48, "old": 48, "other": 4}  # hosts of each
 HOSTS = [(run, f"h{number:02}") for run, count in RUNS.items() for number in range(count)]
@@ -366,7 +368,7 @@ def test_a_changed_rule_comes_with_a_new_version(tmp_path):
     digest = hashlib.sha256("\n".join(sorted(map(text, cached))).encode()).hexdigest()[:16]
     assert DIGEST_OF_RULES.get(cache.RULES_VERSION) == digest, (
         "The totals or figures that a store caches have changed. If that is meant, raise RULES_VERSION in "
-        f"model/cache.py, so that stores compute theirs again, and add {digest!r} to DIGEST_OF_RULES under it."
+        f"core/cache.py, so that stores compute theirs again, and add {digest!r} to DIGEST_OF_RULES under it."
     )
 
 

@@ -9,7 +9,7 @@ import xprof_frames as xf
 from tests.loops import chip, loop
 from tests.spaces import Unsigned, event, gpu, op, profile, real, rows, shared, space, threads, tpu
 from xprof_frames import cli
-from xprof_frames.model import shard
+from xprof_frames.core import shard
 
 FORWARD, BACKWARD, UPDATE = ("jit_forward", 1, 30), ("jit_backward", 2, 60), ("jit_update", 3, 10)
 UNEVEN = [1000, 1040, 980, 1010, 1060, 990, 1030, 970]

@@ -20,7 +20,7 @@ import xprof_frames as xf
 from tests import oracle, spaces
 from tests.spaces import environment, event, ignore_warnings, rows, space, threads
 from tests.test_reading import put
-from xprof_frames.model import shard
+from xprof_frames.core import shard
 from xprof_frames.store import manifests, parquet
 
 pytestmark = ignore_warnings

@@ -391,7 +391,9 @@ def test_two_converts_of_one_run_to_a_bucket_keep_all_hosts(tmp_path, monkeypatc
     xf.convert(files[0], tmp_path / "bucket", **remote)
     pauses = iter([2])
 
-    monkeypatch.setattr(manifests.Store, "commit", lambda *arguments: sleep(next(pauses, 0)) or commit(*arguments))
+    monkeypatch.setattr(
+        manifests.Store, "commit", lambda *arguments: sleep(next(pauses, 0)) or commit(*arguments)
+    )
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda file: xf.convert(file, tmp_path / "bucket", **remote), files[1:]))
     assert xf.scan(tmp_path / "bucket").runs["hosts"].to_list() == [["host0", "host1", "host2"]]

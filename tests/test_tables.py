@@ -24,8 +24,9 @@ from tests.spaces import (
     tpu,
 )
 from xprof_frames import catalog
-from xprof_frames.model import event_data, step_marks
+from xprof_frames.core import event_data
 from xprof_frames.proto.xplane_pb2 import XSpace
+from xprof_frames.tables.steps import step_marks
 
 
 def test_core_columns():
@@ -159,7 +160,7 @@ def test_a_query_builds_only_the_columns_and_hosts_that_it_uses(monkeypatch):
 
 @pytest.mark.parametrize("name", ["events", "ops", "stats"])
 def test_pushdown_gives_what_a_plain_frame_gives(name, monkeypatch):
-    monkeypatch.setattr("xprof_frames.model.lazy.BATCH_ROWS", 97)
+    monkeypatch.setattr("xprof_frames.core.lazy.BATCH_ROWS", 97)
     lazy = getattr(xf.example("synthetic_tpu", "synthetic_gpu"), name)
     whole, named = lazy.collect().lazy(), pl.col("name").str.contains("o")
     for query in [

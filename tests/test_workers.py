@@ -12,12 +12,12 @@ import xprof_frames as xf
 from tests.spaces import DATA, rows
 from tests.test_reading import put
 from tests.test_store import small
-from xprof_frames.answers import meetings, runner
-from xprof_frames.answers.runner import Combined, PerShard, together
+from xprof_frames.answers.communication import meetings
+from xprof_frames.core import shard
+from xprof_frames.core.running import processes, runner, tasks
+from xprof_frames.core.running.processes import Processes
+from xprof_frames.core.running.runner import Combined, PerShard, together
 from xprof_frames.files.locations import Location
-from xprof_frames.model import shard
-from xprof_frames.workers import tasks
-from xprof_frames.workers.processes import Processes
 
 SPAWN = multiprocessing.get_context("spawn")
 DIED = "its worker process died, perhaps for lack of memory"
@@ -47,14 +47,19 @@ def logs(tmp_path):
 )
 def test_a_forking_pool_is_refused_before_any_work(call, logs):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        pool.submit = None  # so that a missing refusal fails, and does not hang
         with pytest.raises(xf.UsageError, match=r'forks.*get_context\("spawn"\)'):
             call(logs, pool)
     assert not (logs.parent / "store").exists()
 
 
+def serve_and_die_on_h1(*connections):
+    die_on_reading("h1.xplane")
+    processes._serve(*connections)
+
+
 @pytest.mark.slow
-def test_a_file_that_breaks_a_pool_fails_alone_in_convert(logs, tmp_path):
+def test_a_file_that_breaks_a_pool_fails_alone_in_convert(logs, tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "_serve", serve_and_die_on_h1)
     with ProcessPoolExecutor(1, SPAWN, die_on_reading, ["h1.xplane"]) as pool:
         report = xf.convert(logs, tmp_path / "store", executor=pool)
     assert rows(report, "host", "status", "cause") == [
@@ -82,8 +87,9 @@ def _dividing(number):
     return f"6 // {number!r}" if number else "__import__('os')._exit(1)"
 
 
-def test_workers_that_cannot_start_are_not_blamed_on_files():
-    with ProcessPoolExecutor(1, SPAWN, int, ["no number"]) as pool:
+def test_workers_that_cannot_start_are_not_blamed_on_files(monkeypatch):
+    monkeypatch.setattr(processes, "_serve", int)  # it fails on its arguments
+    with Processes(2) as pool:
         found = list(tasks.outcomes(pool, abs, range(20), 8))
     assert [str(each.error)[:29] for each in found] == ["a worker process cannot start"] * 20
 

@@ -10,7 +10,7 @@ import inspect
 import xprof_frames as xf
 from xprof_frames import catalog
 from xprof_frames.cli import parser
-from xprof_frames.model.stat_columns import WELL_KNOWN
+from xprof_frames.core.stat_columns import WELL_KNOWN
 
 
 def public_objects():

@@ -27,11 +27,11 @@ if TYPE_CHECKING:
         scan,
     )
     from xprof_frames.batch.mapping import BatchResult
-    from xprof_frames.errors import FileError, UsageError, XprofFramesError, XprofFramesWarning
-    from xprof_frames.hlo.shape import Shape
-    from xprof_frames.limits import Limits
+    from xprof_frames.hlo.syntax.shape import Shape
     from xprof_frames.profile import Profile
-    from xprof_frames.units import readable
+    from xprof_frames.support.errors import FileError, UsageError, XprofFramesError, XprofFramesWarning
+    from xprof_frames.support.limits import Limits
+    from xprof_frames.support.units import readable
     from xprof_frames.xprof.messages import from_op_metrics_db, to_op_metrics_db
 
 __all__ = [
@@ -64,13 +64,13 @@ __all__ = [
 
 # Imported on first use, so that `xprof-frames --help` need not wait for Polars.
 _HOMES = {
-    **dict.fromkeys(["FileError", "UsageError", "XprofFramesError", "XprofFramesWarning"], "errors"),
+    **dict.fromkeys(["FileError", "UsageError", "XprofFramesError", "XprofFramesWarning"], "support.errors"),
     **dict.fromkeys(["from_op_metrics_db", "to_op_metrics_db"], "xprof.messages"),
     "BatchResult": "batch.mapping",
-    "Limits": "limits",
+    "Limits": "support.limits",
     "Profile": "profile",
-    "Shape": "hlo.shape",
-    "readable": "units",
+    "Shape": "hlo.syntax.shape",
+    "readable": "support.units",
 }
 
 if not TYPE_CHECKING:

@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from xprof_frames.answers.runner import Plan, run
-from xprof_frames.errors import UsageError, expect, import_optional, require
+from xprof_frames.core import checks, reading
+from xprof_frames.core.history import History
+from xprof_frames.core.host import Host
+from xprof_frames.core.running.runner import Plan, run
 from xprof_frames.files import folders, naming, sources
 from xprof_frames.files.locations import Location, PathLike
 from xprof_frames.files.sources import Source
-from xprof_frames.limits import Limits
-from xprof_frames.model import checks, reading
-from xprof_frames.model.history import History
-from xprof_frames.model.host import Host
 from xprof_frames.profile import Profile
+from xprof_frames.support.errors import UsageError, expect, import_optional, require
+from xprof_frames.support.limits import Limits
 
 if TYPE_CHECKING:
     from xprof_frames.batch.mapping import BatchResult
@@ -75,7 +75,7 @@ def scan(
     >>> xf.scan(folder / "store").op_metrics().equals(xf.example().op_metrics())
     True
     """
-    from xprof_frames.batch.executors import expect_executor
+    from xprof_frames.core.running.executors import expect_executor
     from xprof_frames.store.scanning import stored_hosts
 
     expect_executor(executor)
@@ -186,7 +186,7 @@ def merge(profiles: Profile | Source | Iterable[Profile | Source], *, host: str 
     >>> xf.merge([xf.example(), xf.example("synthetic_tpu_slower")]).runs["devices"].item()
     8
     """
-    from xprof_frames.answers import meetings
+    from xprof_frames.answers.communication import meetings
     from xprof_frames.edit import merging, renumbering
 
     listed: list[Any] = [profiles] if isinstance(profiles, Profile) else sources.as_list(profiles)
@@ -234,8 +234,10 @@ def _comparison(
     by: str, per: str | None, depth: int | None, metric: str
 ) -> tuple[Plan, Callable[..., pl.DataFrame]]:
     """What to ask of each run, and how to compare the two results."""
-    from xprof_frames.answers import diff as diffing
-    from xprof_frames.answers import diff_causes, diff_memory, largest_program, overview
+    from xprof_frames.answers.compare import diff as diffing
+    from xprof_frames.answers.compare import diff_causes, diff_memory
+    from xprof_frames.answers.memory import largest_program
+    from xprof_frames.diagnosis import overview
 
     require("metric", metric, ["self_time_ps", largest_program.METRIC])
     if metric == largest_program.METRIC:
@@ -324,7 +326,7 @@ def convert(
     >>> [xf.convert(files, folder / "store", tags={"commit": "3f2a"})["status"].item() for _ in range(2)]
     ['converted', 'unchanged']
     """
-    from xprof_frames.batch.executors import expect_executor
+    from xprof_frames.core.running.executors import expect_executor
     from xprof_frames.store import updating
 
     require("on_error", on_error, _BATCH_ON_ERROR)

@@ -1,20 +1,17 @@
-"""Every table and answer by name. Importing an answer's file declares it."""
+"""Every table and answer by name."""
 
-import importlib
-import pkgutil
-
-from xprof_frames import answers, findings  # noqa: F401 (importing it declares its answer)
-from xprof_frames.answers import buffers, calls, diff, diff_memory, transfers
-from xprof_frames.answers.answer import ANSWERS
+from xprof_frames.answers.communication import transfers
+from xprof_frames.answers.compare import diff, diff_memory
+from xprof_frames.answers.costs import calls
+from xprof_frames.answers.memory import buffers
+from xprof_frames.core import checks
+from xprof_frames.directory import ANSWERS, answer_named
 from xprof_frames.hlo.edges import HLO_EDGES
 from xprof_frames.hlo.instructions import HLO
-from xprof_frames.model import checks, counters, events, ops, structure, timeline_tables
 from xprof_frames.store.statuses import CONVERSION, STORE_CHECK
-
-__all__ = ["ANSWERS", "EVERYTHING", "IN_SQL", "TABLES"]
-
-for _module in pkgutil.iter_modules(answers.__path__):
-    importlib.import_module(f"{answers.__name__}.{_module.name}")
+from xprof_frames.tables.ops import ops
+from xprof_frames.tables.raw import events, structure
+from xprof_frames.tables.timeline import counters, timeline_tables
 
 TABLES = [
     events.EVENTS,
@@ -32,7 +29,7 @@ TABLES = [
     structure.FLOWS,
     checks.DIAGNOSTICS,
 ]
-_IN_SQL = {table.name: table for table in (*TABLES, *(ANSWERS[name].table for name in sorted(ANSWERS)))}
+_IN_SQL = {table.name: table for table in (*TABLES, *(answer_named(name).table for name in sorted(ANSWERS)))}
 IN_SQL = list(_IN_SQL)
 EVERYTHING = _IN_SQL | {
     table.name: table

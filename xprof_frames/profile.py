@@ -9,23 +9,24 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import polars as pl
 
-from xprof_frames.answers.answer import ANSWERS, answer_named
-from xprof_frames.answers.runner import PerShard, run
-from xprof_frames.errors import UsageError, expect, listing, require
+from xprof_frames.core import lazy
+from xprof_frames.core.history import History
+from xprof_frames.core.host import Host, by_run, tag_schema
+from xprof_frames.core.running.runner import PerShard, run
+from xprof_frames.core.schema import Table
+from xprof_frames.core.shard import Shard, Shards
+from xprof_frames.directory import ANSWERS, answer_named
 from xprof_frames.files.locations import PathLike
-from xprof_frames.model import events, lazy, structure
-from xprof_frames.model import ops as ops_table
-from xprof_frames.model.history import History
-from xprof_frames.model.host import Host, by_run, tag_schema
-from xprof_frames.model.schema import Table
-from xprof_frames.model.shard import Shard, Shards
-from xprof_frames.units import time_argument
+from xprof_frames.support.errors import UsageError, expect, listing, require
+from xprof_frames.support.units import time_argument
+from xprof_frames.tables.ops import ops as ops_table
+from xprof_frames.tables.raw import events, structure
 
 if TYPE_CHECKING:
     import pyarrow as pa
     from duckdb import DuckDBPyConnection
 
-    from xprof_frames.answers.given_costs import Costs
+    from xprof_frames.answers.costs.given_costs import Costs
     from xprof_frames.edit import dumps
     from xprof_frames.proto.op_metrics_pb2 import OpMetricsDb
 
@@ -76,7 +77,7 @@ class Profile:
         >>> xf.example().module_runs.filter(device="TPU:0").collect()["step"].to_list()
         [0, 1, 2, 3, 4, 5, 6, 7]
         """
-        from xprof_frames.model import timeline_tables
+        from xprof_frames.tables.timeline import timeline_tables
 
         return self._rows(timeline_tables.MODULE_RUNS, timeline_tables.module_run_rows)
 
@@ -87,7 +88,7 @@ class Profile:
         >>> xf.example().transfers.select(pl.col("kind").unique().sort()).collect()["kind"].to_list()
         ['all-gather', 'all-reduce', 'copy']
         """
-        from xprof_frames.answers import transfers
+        from xprof_frames.answers.communication import transfers
 
         return transfers.table(self._shards)
 
@@ -98,7 +99,7 @@ class Profile:
         >>> xf.example().states.filter(device="TPU:0").head(2).collect()["state"].to_list()
         ['compute', 'idle']
         """
-        from xprof_frames.model import timeline_tables
+        from xprof_frames.tables.timeline import timeline_tables
 
         return self._rows(timeline_tables.STATES, timeline_tables.state_rows)
 
@@ -109,7 +110,7 @@ class Profile:
         >>> xf.example().counters.collect().columns
         ['run', 'host', 'device', 'counter', 'time_ps', 'value']
         """
-        from xprof_frames.model import counters
+        from xprof_frames.tables.timeline import counters
 
         return self._rows(counters.COUNTERS, counters.samples)
 
@@ -147,7 +148,7 @@ class Profile:
         >>> xf.example().hlo.filter(opcode="all-reduce").collect()["group_size"].item()
         4
         """
-        from xprof_frames.answers import hlo
+        from xprof_frames.answers.costs import hlo
 
         return hlo.table(self._shards)
 
@@ -158,7 +159,7 @@ class Profile:
         >>> xf.example().hlo_edges.filter(to_opcode="all-reduce").collect()["operand_index"].to_list()
         [0]
         """
-        from xprof_frames.answers import hlo
+        from xprof_frames.answers.costs import hlo
 
         return hlo.edge_table(self._shards)
 
@@ -169,7 +170,7 @@ class Profile:
         >>> xf.example("jax_cpu").buffers.filter("is_live_at_peak").collect()["memory_space"][0]
         0
         """
-        from xprof_frames.answers import buffers
+        from xprof_frames.answers.memory import buffers
 
         return buffers.table(self._shards)
 
@@ -189,7 +190,7 @@ class Profile:
         >>> xf.example().diagnostics.collect().height
         0
         """
-        from xprof_frames.answers import diagnostics
+        from xprof_frames.answers.timeline import diagnostics
 
         return diagnostics.table(self._shards, pl.concat([self._history.unread, self._history.lost_runs]))
 
@@ -233,9 +234,9 @@ class Profile:
         'network'
         """
         from xprof_frames import catalog
-        from xprof_frames.answers import sql
+        from xprof_frames.sql import queries
 
-        return sql.sql(query, catalog.IN_SQL, self._table, frames, lazy)
+        return queries.sql(query, catalog.IN_SQL, self._table, frames, lazy)
 
     def duckdb(self) -> DuckDBPyConnection:
         """A new DuckDB connection in which every table and answer is a view, computed when queried.
@@ -246,7 +247,7 @@ class Profile:
         [(8,)]
         """
         from xprof_frames import catalog
-        from xprof_frames.answers import duck
+        from xprof_frames.sql import duck
 
         return duck.connect(catalog.IN_SQL, self._table)
 
@@ -261,7 +262,7 @@ class Profile:
         Run          synthetic_tpu
         Hardware     synthetic TPU: 4 devices on 1 host, ...
         """
-        from xprof_frames import summary
+        from xprof_frames.diagnosis import summary
 
         return summary.as_text(run(self._shards, summary.plan(self._hosts, self._history.unread)))
 
@@ -457,7 +458,7 @@ class Profile:
         >>> xf.example().what_if(category="convolution fusion", without="stragglers")["speedup"].item() > 1.4
         True
         """
-        from xprof_frames.answers import what_if
+        from xprof_frames.answers.replay import what_if
 
         what_if.check(speedup, without)
         savings = None
@@ -602,8 +603,8 @@ class Profile:
         >>> xf.example().steady().steps()["step"].min()
         1
         """
-        from xprof_frames.answers import steps
-        from xprof_frames.edit import steady
+        from xprof_frames.answers.timeline import steps
+        from xprof_frames.tables.timeline import steady
 
         counted = run(self._shards, steps.per_run()).filter(pl.col("steady_steps") > 0)
         if without := [name for name in by_run(self._hosts) if name not in counted["run"]]:
@@ -788,7 +789,7 @@ class Profile:
         return dumps.save_programs(self._shards, folder)
 
     def __repr__(self) -> str:
-        from xprof_frames import summary
+        from xprof_frames.diagnosis import summary
 
         return summary.description(self._hosts, self._history.unread, self.runs)
 

@@ -4,10 +4,11 @@ import numpy as np
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.arrays import Array
-from xprof_frames.model import carried, compile_spans, event_data, layout
-from xprof_frames.model.shard import Shard, remembered
-from xprof_frames.names import COPY_KERNEL
+from xprof_frames.core import carried, event_data, layout
+from xprof_frames.core.names import COPY_KERNEL
+from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.support.arrays import Array
+from xprof_frames.tables.host import compile_spans
 
 
 @remembered

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import polars as pl
 
-from xprof_frames.errors import BadDataError
-from xprof_frames.model import carried
-from xprof_frames.model.carried import Program
-from xprof_frames.model.shard import Shard
+from xprof_frames.core import carried
+from xprof_frames.core.carried import Program
+from xprof_frames.core.shard import Shard
+from xprof_frames.support.errors import BadDataError
 
 _UNKNOWN = 1 << 32  # added to an id that is another program's
 # Programs that differ so many times in both size and time can be paired by rank, if the time is no noise.

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from xprof_frames.backends import offloads
-from xprof_frames.errors import BadDataError
-from xprof_frames.model import activity, event_data, layout, stat_columns
-from xprof_frames.model.backend import COLLECTIVE_FACTS, Backend
-from xprof_frames.model.shard import Shard
+from xprof_frames.backends.base import activity
+from xprof_frames.backends.base.backend import COLLECTIVE_FACTS, Backend
+from xprof_frames.core import event_data, layout, stat_columns
+from xprof_frames.core.shard import Shard
+from xprof_frames.support.errors import BadDataError
 
 if TYPE_CHECKING:
     from xprof_frames.hlo.collectives import Collective
@@ -25,7 +26,7 @@ class XlaCommunication(Backend):
 
     def wrapped(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:
         from xprof_frames.hlo import collectives, programs
-        from xprof_frames.hlo.module import parse_module_proto
+        from xprof_frames.hlo.syntax.module import parse_module_proto
 
         may_wrap = pl.col("category").is_in(["async-start", "custom fusion"])
         if not (found := definitions.filter(may_wrap)).height:
@@ -46,7 +47,8 @@ class XlaCommunication(Backend):
         return found.select("op", "wraps").drop_nulls()
 
     def collective_facts(self, shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
-        from xprof_frames.hlo import collectives, programs, replica_groups
+        from xprof_frames.hlo import collectives, programs
+        from xprof_frames.hlo.syntax import replica_groups
 
         def facts(host: int, program_id: int | None, name: str, text: str | None, kind: str) -> Collective:
             """Describe a collective from its own text, and parse its program only if that falls short."""

@@ -2,12 +2,13 @@
 
 import polars as pl
 
-from xprof_frames.arrays import Array
 from xprof_frames.backends import xla
+from xprof_frames.backends.base import executions
+from xprof_frames.backends.base.executions import Ops
 from xprof_frames.backends.communication import XlaCommunication
-from xprof_frames.model import event_data, executions, stat_columns
-from xprof_frames.model.executions import Ops
-from xprof_frames.model.shard import Shard
+from xprof_frames.core import event_data, stat_columns
+from xprof_frames.core.shard import Shard
+from xprof_frames.support.arrays import Array
 
 
 def _devices(shard: Shard, rows: Array) -> pl.Series:

@@ -6,12 +6,13 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, in_threads, number_distinct, subset
-from xprof_frames.model import event_data, executions, layout, stat_columns
-from xprof_frames.model.backend import Backend
-from xprof_frames.model.executions import Ops
-from xprof_frames.model.shard import Shard
-from xprof_frames.names import none_if_empty, parse_framework_ops
+from xprof_frames.backends.base import executions
+from xprof_frames.backends.base.backend import Backend
+from xprof_frames.backends.base.executions import Ops
+from xprof_frames.core import event_data, layout, stat_columns
+from xprof_frames.core.names import none_if_empty, parse_framework_ops
+from xprof_frames.core.shard import Shard
+from xprof_frames.support.arrays import Array, in_threads, number_distinct, subset
 
 _Found = tuple[Array, Array, pl.DataFrame]  # events, the definition of each, the definitions
 _MAY_BE_OP = "(?i)^memcpy|:[^: ]|:$|^Iterator:"  # spares most names the slower parsing

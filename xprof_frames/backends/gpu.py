@@ -6,15 +6,16 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, Rows, first_alike, number_distinct, row_numbers
 from xprof_frames.backends import autotuning, gpu_executions, gpu_graphs, xla
+from xprof_frames.backends.base import executions
+from xprof_frames.backends.base.executions import Ops
 from xprof_frames.backends.communication import XlaCommunication
 from xprof_frames.backends.peaks import GpuPeaks
+from xprof_frames.core import event_data, layout, stat_columns
+from xprof_frames.core.names import COPY_KERNEL, FILL_KERNEL, none_if_empty, parse_framework_ops
+from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.formats.space import Problem
-from xprof_frames.model import event_data, executions, layout, stat_columns
-from xprof_frames.model.executions import Ops
-from xprof_frames.model.shard import Shard, remembered
-from xprof_frames.names import COPY_KERNEL, FILL_KERNEL, none_if_empty, parse_framework_ops
+from xprof_frames.support.arrays import Array, Rows, first_alike, number_distinct, row_numbers
 
 _OLD_OP_STAT = "level 0"  # where TensorFlow put the op before tf_op
 _OF_SITES = ["plane_row", "device", "core_type", "in_graph", "instruction", "is_minor", "starts_run"]

@@ -11,11 +11,11 @@ the program show that the op cannot have run again.
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, first_alike
 from xprof_frames.backends import xla
-from xprof_frames.model import event_data
-from xprof_frames.model.executions import Ops, execution_column
-from xprof_frames.model.shard import Shard
+from xprof_frames.backends.base.executions import Ops, execution_column
+from xprof_frames.core import event_data
+from xprof_frames.core.shard import Shard
+from xprof_frames.support.arrays import Array, first_alike
 
 ESTIMATES = ("estimated_flops", "estimated_model_flops", "estimated_read_bytes", "estimated_written_bytes")
 _PROGRAM = ["plane_row", "module", "program_id"]

@@ -8,8 +8,8 @@ import functools
 
 import polars as pl
 
-from xprof_frames.model import event_data
-from xprof_frames.model.shard import Shard
+from xprof_frames.core import event_data
+from xprof_frames.core.shard import Shard
 
 GRAPH, NODE_ID = "command_buffer", "cuda_graph_node_id"
 _CONTEXT = 16  # kernels on either side of a graph: enough to pass the helper kernels of a few library calls

@@ -7,10 +7,12 @@ times, so further rules pick out the one launch.
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, Rows, first_alike, take
+from xprof_frames.backends.base import chains
+from xprof_frames.core import devices, event_data, layout, stat_columns
+from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.intervals import sweep
-from xprof_frames.model import chains, devices, event_data, layout, ops, stat_columns, transfers
-from xprof_frames.model.shard import Shard, remembered
+from xprof_frames.support.arrays import Array, Rows, first_alike, take
+from xprof_frames.tables.ops import ops, transfers
 
 KEY = ["host_key", "chip", "offload_core_id", "offload_start_id"]
 _IDS = {

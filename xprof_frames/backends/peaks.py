@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from xprof_frames.model.backend import Backend
-from xprof_frames.model.hardware import MEMORY_PEAKS, TYPE_PEAKS
-from xprof_frames.model.shard import Shard
+from xprof_frames.backends.base.backend import Backend
+from xprof_frames.backends.base.hardware import MEMORY_PEAKS, TYPE_PEAKS
+from xprof_frames.core.shard import Shard
 
 # Dense FLOPs per cycle of one SM or compute unit: for 16 bits, then for the `TYPE_PEAKS` that it has.
 _FLOPS_PER_CYCLE = {

@@ -8,15 +8,15 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from xprof_frames import names
-from xprof_frames.arrays import TIME_MAX, Array, Rows, row_count, row_numbers, take, take_frame
 from xprof_frames.backends import offloads
+from xprof_frames.backends.base import executions
+from xprof_frames.backends.base.executions import Ops
 from xprof_frames.backends.communication import TpuCommunication
 from xprof_frames.backends.peaks import TpuPeaks
+from xprof_frames.core import carried, event_data, layout, names, stat_columns
+from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.hlo import kernels
-from xprof_frames.model import carried, event_data, executions, layout, stat_columns
-from xprof_frames.model.executions import Ops
-from xprof_frames.model.shard import Shard, remembered
+from xprof_frames.support.arrays import TIME_MAX, Array, Rows, row_count, row_numbers, take, take_frame
 
 _TEXTS = {
     "category": "hlo_category",

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, nullable, number_distinct, take_frame
 from xprof_frames.backends import cached_programs
-from xprof_frames.model import carried, event_data, layout, links, stat_columns
-from xprof_frames.model.shard import Shard, remembered
-from xprof_frames.names import none_if_empty
+from xprof_frames.core import carried, event_data, layout, links, stat_columns
+from xprof_frames.core.names import none_if_empty
+from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.support.arrays import Array, nullable, number_distinct, take_frame
 
 if TYPE_CHECKING:
-    from xprof_frames.hlo.module import Instruction
+    from xprof_frames.hlo.syntax.module import Instruction
 
 STATS = ["hlo_op", "hlo_module", "program_id", "flops", "bytes_accessed"]
 _FROM_HLO = {

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from xprof_frames.batch.executors import run_all
 from xprof_frames.batch.stacking import stack
-from xprof_frames.errors import FileError, UsageError, XprofFramesError
+from xprof_frames.core import checks, reading, same_captures
+from xprof_frames.core.host import Host
+from xprof_frames.core.running.executors import run_all
 from xprof_frames.files import naming
 from xprof_frames.files.sources import Input
 from xprof_frames.formats.space import Space
-from xprof_frames.limits import Limits
-from xprof_frames.model import checks, copies, reading
-from xprof_frames.model.host import Host
+from xprof_frames.support.errors import FileError, UsageError, XprofFramesError
+from xprof_frames.support.limits import Limits
 
 _PLACE = dict.fromkeys(["run", "host"], pl.String)
 _FAILURES = dict.fromkeys(["run", "host", "file", "cause"], pl.String)
@@ -57,7 +57,7 @@ def _apply(function: Callable[[Host], Any], limits: Limits, on_error: str, sourc
         result = pl.DataFrame([result])
     elif not isinstance(result, pl.DataFrame):
         raise UsageError(f"the function must return a frame or a dict, not {type(result).__name__}")
-    likeness = copies.likeness(host.content) if isinstance(host.content, Space) else None
+    likeness = same_captures.likeness(host.content) if isinstance(host.content, Space) else None
     return _Outcome(host.name, result, checks.serious([host]), likeness)
 
 
@@ -86,8 +86,10 @@ def map_hosts(
             results[position] = result
     files = [each for each in inputs if isinstance(each, Input)]  # all inputs, or none of a store's
     likenesses = {at: result.likeness for at, result in sorted(results.items()) if result.likeness}
-    copied = copies.originals(files, likenesses, limits)
-    trouble = [f"{files[at].label}: {copies.problem(files[copy]).message}" for copy, at in copied.items()]
+    copied = same_captures.originals(files, likenesses, limits)
+    trouble = [
+        f"{files[at].label}: {same_captures.problem(files[copy]).message}" for copy, at in copied.items()
+    ]
     kept = {position: source for position, source in enumerate(inputs) if position not in copied}
     wanted = [(each.run, results[at].host if at in results else _names(each)[0]) for at, each in kept.items()]
     frames, failures = [pl.DataFrame(schema=_PLACE)], []

@@ -7,9 +7,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from xprof_frames import interrupts
 from xprof_frames.cli.parser import parse
-from xprof_frames.errors import XprofFramesError
+from xprof_frames.support import interrupts
+from xprof_frames.support.errors import XprofFramesError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, interrupts.INTERRUPTED
 

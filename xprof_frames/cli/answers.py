@@ -4,19 +4,19 @@ from argparse import Namespace
 
 import polars as pl
 
-from xprof_frames.answers import run_labels
-from xprof_frames.answers.answer import Answer
-from xprof_frames.answers.runner import run
+from xprof_frames.answers.compare import run_labels
 from xprof_frames.cli import output
 from xprof_frames.cli.opening import chosen_rows, open_profile
-from xprof_frames.errors import listing
+from xprof_frames.core.running.answer import Answer
+from xprof_frames.core.running.runner import run
+from xprof_frames.support.errors import listing
 
 
 def _gated_rules(names: list[str] | None) -> list[str]:
     """The rules that --fail-on names."""
     if not names:
         return []
-    from xprof_frames import findings
+    from xprof_frames.diagnosis import findings
 
     return findings.rule_names(None if names == ["any"] else names)
 
@@ -48,7 +48,7 @@ def show(answer: Answer, options: Namespace) -> bool:
             columns.insert(0, "folder")
     output.show(frame, options, columns, rows=answer.shown_rows, per_run=answer.shows_each_run)
     if not frame.height and name == "calls":
-        from xprof_frames.answers import calls
+        from xprof_frames.answers.costs import calls
 
         output.note(f"{answer.why_empty}. {run(profile._shards, calls.available())}")
     elif not frame.height:

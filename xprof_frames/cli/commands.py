@@ -9,14 +9,14 @@ from collections.abc import Callable
 
 import polars as pl
 
-from xprof_frames.answers import runner
 from xprof_frames.cli import answers, exporting, output, stores
 from xprof_frames.cli.opening import chosen_rows, executor, open_profile
-from xprof_frames.errors import FileError, UsageError, explained, unknown
+from xprof_frames.core.names import is_pattern
+from xprof_frames.core.running import runner
 from xprof_frames.files import suffixes
 from xprof_frames.files.locations import Location
-from xprof_frames.names import is_pattern
 from xprof_frames.profile import Profile
+from xprof_frames.support.errors import FileError, UsageError, explained, unknown
 
 _QUERY_START = r"(?i)\s*(select|with|from|show|describe|summarize|pivot)\s"
 
@@ -96,7 +96,7 @@ def _buffers(options: Namespace) -> None:
 
 
 def _summary(options: Namespace) -> None:
-    from xprof_frames import summary
+    from xprof_frames.diagnosis import summary
 
     profile = open_profile(options, options.operands)
     if output.format_of(options) == "table" and options.top is None and not options.columns:
@@ -118,7 +118,7 @@ def _query_text(data: bytes, name: str) -> str:
 
 def _sql(options: Namespace) -> None:
     from xprof_frames import catalog
-    from xprof_frames.answers import duck
+    from xprof_frames.sql import duck
 
     query = options.file or _take_operand(
         options, "a QUERY", lambda text: text == "-" or re.match(_QUERY_START, text)

@@ -5,14 +5,16 @@ from argparse import Namespace
 import polars as pl
 
 from xprof_frames import api
-from xprof_frames.answers import diff_causes, overview, steps
-from xprof_frames.answers.runner import run
+from xprof_frames.answers.compare import diff_causes
+from xprof_frames.answers.timeline import steps
+from xprof_frames.backends.base.backend import is_helper
 from xprof_frames.cli import output
 from xprof_frames.cli.opening import open_profile
-from xprof_frames.errors import UsageError
-from xprof_frames.model.backend import is_helper
+from xprof_frames.core.running.runner import run
+from xprof_frames.diagnosis import overview
 from xprof_frames.profile import Profile
-from xprof_frames.units import bytes_text, shorten, text_table
+from xprof_frames.support.errors import UsageError
+from xprof_frames.support.units import bytes_text, shorten, text_table
 
 _SHOWN = "base_time_ps new_time_ps change_ps relative_change is_significant status matched_by"
 _NOTABLE_SHARE = 0.001

@@ -5,9 +5,9 @@ from argparse import Namespace
 from xprof_frames import api
 from xprof_frames.cli import output
 from xprof_frames.cli.opening import open_profile
-from xprof_frames.errors import UsageError
 from xprof_frames.files import suffixes
 from xprof_frames.profile import Profile
+from xprof_frames.support.errors import UsageError
 
 _DB_FORMATS = ("binary", "text", "json")
 

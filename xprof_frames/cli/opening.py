@@ -10,18 +10,18 @@ from dataclasses import fields
 import polars as pl
 
 from xprof_frames import api
-from xprof_frames.errors import UsageError, explained, require
 from xprof_frames.files.folders import is_store
 from xprof_frames.files.locations import Location
-from xprof_frames.limits import Limits
 from xprof_frames.profile import Profile
+from xprof_frames.support.errors import UsageError, explained, require
+from xprof_frames.support.limits import Limits
 
 
 def executor(scheduler: str | None, workers: int | None) -> AbstractContextManager[Executor | None]:
     """The executor that --scheduler or --workers asks for, if any."""
     if not scheduler and not workers:
         return nullcontext()
-    from xprof_frames.batch import executors
+    from xprof_frames.core.running import executors
 
     return executors.dask_executor(scheduler) if scheduler else executors.Processes(workers or 1)
 

@@ -11,11 +11,11 @@ from typing import BinaryIO, TextIO
 import polars as pl
 
 from xprof_frames.cli.serializing import TEXT_FORMATS, write_parquet
-from xprof_frames.errors import UsageError, require
+from xprof_frames.core import lazy
 from xprof_frames.files import suffixes
 from xprof_frames.files.locations import Location
-from xprof_frames.model import lazy
-from xprof_frames.units import printable, text_table
+from xprof_frames.support.errors import UsageError, require
+from xprof_frames.support.units import printable, text_table
 
 _TABLE_ROWS = 20
 

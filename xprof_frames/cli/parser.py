@@ -1,11 +1,10 @@
 """The parser of the command line. It builds only the subcommand that is asked for, to start sooner."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from xprof_frames import __version__
 from xprof_frames.cli import subcommands, values
-from xprof_frames.cli.subcommands import Subcommand
 
 _SOURCE = "SOURCE is a file, run folder, logdir, glob, URL, store or XLA dump."
 _SPELLINGS = {"output": ["-o", "--output"], "neighbours": ["--neighbours", "--neighbors"]}
@@ -75,19 +74,33 @@ def _output_options(command: argparse.ArgumentParser) -> None:
     group.add_argument("--columns", type=values.columns, metavar="A,B", help="the columns to show, or 'all'")
 
 
-def build(listed: Mapping[str, Subcommand] | None = None) -> argparse.ArgumentParser:
-    """A parser for these subcommands, by default for all."""
+def _listing() -> str:
+    groups = (
+        "\n".join([question, *(f"  {name:<17}{subcommands.PURPOSES[name]}" for name in commands)])
+        for question, commands in subcommands.QUESTIONS.items()
+    )
+    return "\n\n".join([*groups, "Try: xprof-frames summary --example"])
+
+
+def build(wanted: Collection[str] = subcommands.PURPOSES) -> argparse.ArgumentParser:
+    """A parser that knows all subcommands by name, and the flags of those that are wanted."""
     parser = argparse.ArgumentParser(
         prog="xprof-frames",
         description=f"Answers from XLA profiles. {_SOURCE}",
-        epilog="Try: xprof-frames summary --example",
+        epilog=_listing(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, declared in (listed or subcommands.everything()).items():
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", help="one of those below"
+    )
+    for name in subcommands.PURPOSES:
+        if name not in wanted:
+            commands.add_parser(name)
+            continue
+        declared = subcommands.named(name)
         command = commands.add_parser(
             name,
-            help=declared.purpose,
             description=declared.purpose,
             usage=f"xprof-frames {name} {declared.operands} [options]",
             allow_abbrev=False,
@@ -104,10 +117,7 @@ def build(listed: Mapping[str, Subcommand] | None = None) -> argparse.ArgumentPa
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    if arguments and (declared := subcommands.named(arguments[0])):
-        parser = build({arguments[0]: declared})
-    else:
-        parser = build(subcommands.for_help())
+    parser = build(arguments[:1])
     if not arguments:
         parser.exit(2, parser.format_help())
     options, rest = parser.parse_known_args(arguments)

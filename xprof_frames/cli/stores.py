@@ -9,8 +9,8 @@ import polars as pl
 from xprof_frames import api
 from xprof_frames.cli import output
 from xprof_frames.cli.opening import executor, limits
-from xprof_frames.errors import UsageError
 from xprof_frames.files.sources import find
+from xprof_frames.support.errors import UsageError
 
 _FEW_FILES = 16  # for which starting processes costs more than it saves
 

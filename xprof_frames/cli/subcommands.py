@@ -1,15 +1,14 @@
 """The subcommands and their own flags. Listing them imports nothing heavy."""
 
-import ast
 from argparse import BooleanOptionalAction
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xprof_frames.cli import values
+from xprof_frames.directory import answer_named
 
 if TYPE_CHECKING:
-    from xprof_frames.answers.answer import Answer
+    from xprof_frames.core.running.answer import Answer
 
 _Settings = dict[str, Any]  # the arguments of `add_argument`
 
@@ -186,58 +185,65 @@ _KINDS: dict[str, _Settings] = {
 }
 
 
-def _of_answer(answer: "Answer") -> Subcommand:
-    flags = {}
+# The subcommands by the question that they answer. Those with a purpose here print the answer of their name.
+QUESTIONS: dict[str, dict[str, str | None]] = {
+    "Why is it slow?": {
+        "summary": None,
+        "findings": "the causes, most time at stake first, each with what to try",
+        "overview": "the summary's figures as numbers, a row per run",
+        "report": None,
+        "critical-path": "the chain of work that sets each step's time",
+        "what-if": "the step time if some ops were faster, or without some waits",
+    },
+    "What do the ops cost?": {
+        "ops": "time, FLOPs and bytes by op or any group",
+        "calls": "device time per call of the ops, modules and scopes that match a regular expression",
+        "kernels": "GPU kernels and their launch parameters",
+        "roofline": "how close ops come to the device's peaks",
+        "utilization": "MFU and hardware FLOPs utilization over step time",
+        "hlo": None,
+    },
+    "What does the device wait for?": {
+        "steps": "each step, split into compute, exposed collective, exposed copy and idle",
+        "idle": "busy and idle time per device",
+        "idle-causes": "idle time by cause: input, compiling, syncs, dispatch and more",
+        "idle-gaps": "gaps between ops, and what the host was doing",
+        "compilations": "each compilation, with its function, its time and the arguments that changed",
+        "clocks": "each device's clock offset from its host",
+    },
+    "What does communication cost?": {
+        "overlap": "compute, collective and copy time, hidden and exposed",
+        "collectives": "size, exposed time and bandwidth of each collective",
+        "stragglers": "which device or host comes last",
+        "copies": "direction, size, exposed time and rate of each copy",
+        "offloads": "SparseCore executions and their launches",
+    },
+    "What takes the memory?": {
+        "peak-memory": "each program's peak memory, and what fills it",
+        "buffers": None,
+        "memory-timeline": "each program's memory over its schedule",
+        "memory": "each allocator's peak",
+    },
+    "What changed?": {"diff": None, "trend": "one metric over many runs"},
+    "Your own questions": dict.fromkeys(["sql", "tables", "export"]),
+    "Many profiles": dict.fromkeys(["convert", "check-store", "remove-run", "clean-store"]),
+}
+PURPOSES = {
+    command: purpose or _OWN[command].purpose
+    for each in QUESTIONS.values()
+    for command, purpose in each.items()
+}
+
+
+def named(command: str) -> Subcommand:
+    """One subcommand. It imports no answer but its own."""
+    if command in _OWN:
+        return _OWN[command]
+    answer, flags = answer_named("op_metrics" if command == "ops" else command.replace("-", "_")), {}
     for argument, (purpose, kind, default) in answer.flags.items():
         of_kind = _KINDS[kind] if isinstance(kind, str) else values.one_of(kind)
         # A typed time has its own unit, and each --cost gives one.
         flag = argument.removesuffix("_ps").replace("costs", "cost")
         flags[flag] = {"dest": argument, "help": purpose, "default": default, **of_kind}
-    operands = "SOURCE ... PATTERN" if answer.command == "calls" else "SOURCE ..."
-    return Subcommand(answer.purpose, operands, flags, answer=answer)
-
-
-def _answer_sources() -> Iterator[tuple[str, str]]:
-    """The name and source text of each module that may declare an answer. Importing all takes a while."""
-    package = Path(__file__).parent.parent
-    yield "findings", (package / "findings" / "__init__.py").read_text(encoding="utf-8")
-    for file in sorted((package / "answers").glob("*.py")):
-        yield file.stem, file.read_text(encoding="utf-8")
-
-
-def named(command: str) -> Subcommand | None:
-    """One subcommand, or None if there is no such. It imports no answer but its own."""
-    if command in _OWN:
-        return _OWN[command]
-    for name, source in _answer_sources():
-        if f'command="{command}",' in source:
-            from xprof_frames.answers.answer import answer_named
-
-            return _of_answer(answer_named(name))
-    return None
-
-
-def _in_order(of_answers: Mapping[str, Subcommand]) -> dict[str, Subcommand]:
-    """All subcommands: those to start with, the other answers by name, and then the rest."""
-    first = {"summary": _OWN["summary"], "findings": of_answers["findings"], "ops": of_answers["ops"]}
-    return first | dict(sorted(of_answers.items())) | _OWN
-
-
-def for_help() -> dict[str, Subcommand]:
-    """All subcommands, with only the purpose of each answer. That comes from its source, without Polars."""
-    of_answers = {}
-    for _, source in _answer_sources():
-        for statement in ast.parse(source).body:
-            if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Call):
-                given = {each.arg: each.value for each in statement.value.keywords}
-                if "command" in given:
-                    command, purpose = (ast.literal_eval(given[key]) for key in ("command", "purpose"))
-                    of_answers[command] = Subcommand(purpose)
-    return _in_order(of_answers)
-
-
-def everything() -> dict[str, Subcommand]:
-    """All subcommands, with all their flags."""
-    from xprof_frames.catalog import ANSWERS
-
-    return _in_order({each.command: _of_answer(each) for each in ANSWERS.values() if each.command})
+    operands = "SOURCE ... PATTERN" if command == "calls" else "SOURCE ..."
+    return Subcommand(PURPOSES[command], operands, flags, answer=answer)

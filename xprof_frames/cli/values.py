@@ -46,7 +46,7 @@ def percentage(text: str) -> str:
 
 
 def duration(text: str) -> int:
-    from xprof_frames.units import picoseconds  # This loads Polars, which --help must not.
+    from xprof_frames.support.units import picoseconds  # This loads Polars, which --help must not.
 
     try:
         length = picoseconds(bare(text))

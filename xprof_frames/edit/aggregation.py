@@ -5,14 +5,15 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, exact_sum, number_distinct
+from xprof_frames.core import event_data, layout, stat_columns
+from xprof_frames.core.host import Host
+from xprof_frames.core.shard import Shard
+from xprof_frames.core.stat_columns import stat_from
 from xprof_frames.edit.edits import with_losses_noted, with_stat
 from xprof_frames.formats import reshape
 from xprof_frames.formats.space import Events, Stats
-from xprof_frames.model import event_data, layout, stat_columns, step_marks
-from xprof_frames.model.host import Host
-from xprof_frames.model.shard import Shard
-from xprof_frames.model.stat_columns import stat_from
+from xprof_frames.support.arrays import Array, exact_sum, number_distinct
+from xprof_frames.tables.steps import step_marks
 
 # Costs are per occurrence, so events that differ in one stay apart.
 _COSTS = ["flops", "model_flops", "bytes_accessed"]

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import polars as pl
 
+from xprof_frames.core.history import History, machine_names
+from xprof_frames.core.host import Host, by_run
+from xprof_frames.core.shard import Shard
 from xprof_frames.edit import source_paths
 from xprof_frames.edit.rewriting import Rewriter
-from xprof_frames.errors import expect
 from xprof_frames.files.naming import UNNAMED_HOST
-from xprof_frames.model.history import History, machine_names
-from xprof_frames.model.host import Host, by_run
-from xprof_frames.model.shard import Shard
+from xprof_frames.support.errors import expect
 
 _PLANE_KIND = r"^/(?:host|device):\w+"  # stays, even for a host that is called "CPU"
 # A name stands alone: "vm" is not in "vmem", and `max.3` is an instruction, also for a user called max.

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from xprof_frames.errors import UsageError
+from xprof_frames.core import layout
+from xprof_frames.core.host import Host
+from xprof_frames.core.schema import conform
+from xprof_frames.core.stat_columns import column_name, is_selector, stat_from
 from xprof_frames.files import naming
 from xprof_frames.formats import repairs
 from xprof_frames.formats.json_trace import TPU_METADATA_STATS
@@ -20,11 +23,8 @@ from xprof_frames.formats.space import (
     Stat,
     Stats,
 )
-from xprof_frames.model import layout
-from xprof_frames.model.events import EVENTS
-from xprof_frames.model.host import Host
-from xprof_frames.model.schema import conform
-from xprof_frames.model.stat_columns import column_name, is_selector, stat_from
+from xprof_frames.support.errors import UsageError
+from xprof_frames.tables.raw.events import EVENTS
 
 _DEFAULTS = {
     "run": naming.UNNAMED_RUN,

@@ -9,23 +9,23 @@ import numpy as np
 import polars as pl
 from google.protobuf.message import Message
 
+from xprof_frames.core import layout
+from xprof_frames.core.carried import HLO_STATS, Program
+from xprof_frames.core.host import Host
+from xprof_frames.core.schema import conform
+from xprof_frames.core.shard import Shard, Shards
+from xprof_frames.core.stat_columns import stat_from
 from xprof_frames.edit.edits import with_plane, with_stat
 from xprof_frames.edit.export import safe_name
-from xprof_frames.errors import BadDataError, FileError, UsageError, expect
 from xprof_frames.files.locations import Location, PathLike
 from xprof_frames.files.programs import final_protos
 from xprof_frames.formats import lone_programs, wire
 from xprof_frames.formats.decoding import GZIP_MAGIC, gunzip
 from xprof_frames.formats.space import METADATA
 from xprof_frames.hlo import programs
-from xprof_frames.hlo.module import is_hlo_proto, parse_module_proto
-from xprof_frames.limits import Limits
-from xprof_frames.model import layout
-from xprof_frames.model.carried import HLO_STATS, Program
-from xprof_frames.model.host import Host
-from xprof_frames.model.schema import conform
-from xprof_frames.model.shard import Shard, Shards
-from xprof_frames.model.stat_columns import stat_from
+from xprof_frames.hlo.syntax.module import is_hlo_proto, parse_module_proto
+from xprof_frames.support.errors import BadDataError, FileError, UsageError, expect
+from xprof_frames.support.limits import Limits
 
 HloSource = PathLike | bytes | Message
 _SUFFIX = re.compile(r"\.hlo(_proto)?\.pb(\.gz)?$", re.I)

@@ -6,16 +6,19 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, row_numbers
 from xprof_frames.backends.gpu_graphs import GRAPH
-from xprof_frames.errors import UsageError, expect, require
+from xprof_frames.core import checks, event_data, layout, links, stat_columns
+from xprof_frames.core.host import Host
+from xprof_frames.core.shard import Shard
+from xprof_frames.core.stat_columns import stat_from
 from xprof_frames.formats import reshape
 from xprof_frames.formats.space import Kind, Problem, Space, Stat, Stats, join_stats
 from xprof_frames.intervals import sweep
-from xprof_frames.model import checks, event_data, events, layout, links, losses, ops, stat_columns
-from xprof_frames.model.host import Host
-from xprof_frames.model.shard import Shard
-from xprof_frames.model.stat_columns import stat_from
+from xprof_frames.support.arrays import Array, row_numbers
+from xprof_frames.support.errors import UsageError, expect, require
+from xprof_frames.tables.ops import ops
+from xprof_frames.tables.raw import events
+from xprof_frames.tables.timeline import losses
 
 _FLOW_IN, _FLOW_OUT = 1, 2
 _FIRST_FLOW_ID = 1 << 40  # apart from the ids that a profile records

@@ -10,20 +10,20 @@ from dataclasses import replace
 import polars as pl
 import pyarrow as pa
 
-from xprof_frames import interrupts
+from xprof_frames.core import checks, layout
+from xprof_frames.core.history import History
+from xprof_frames.core.host import Host, by_run
+from xprof_frames.core.shard import Shard
+from xprof_frames.core.stat_columns import dictionary
 from xprof_frames.edit import edits, perfetto_tracks
-from xprof_frames.errors import FileError, UsageError
 from xprof_frames.files import archives, folders, suffixes
 from xprof_frames.files.locations import Location, PathLike
 from xprof_frames.formats import damage, xspace_writer
 from xprof_frames.formats.plain_reader import PROTOBUF_MAX_BYTES
 from xprof_frames.formats.space import Problem, Space
-from xprof_frames.model import checks, layout
-from xprof_frames.model.history import History
-from xprof_frames.model.host import Host, by_run
-from xprof_frames.model.shard import Shard
-from xprof_frames.model.stat_columns import dictionary
-from xprof_frames.units import count_text
+from xprof_frames.support import interrupts
+from xprof_frames.support.errors import FileError, UsageError
+from xprof_frames.support.units import count_text
 
 _UNFINISHED = "unfinished-export.xplane.pb"
 _WRITE_BYTES = 1 << 20

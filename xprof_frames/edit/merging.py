@@ -7,15 +7,15 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.backends import xla
+from xprof_frames.core import event_data, layout, links
+from xprof_frames.core.host import Host
+from xprof_frames.core.shard import Shard
+from xprof_frames.core.stat_columns import owners_of, stat_from
 from xprof_frames.edit.edits import cut, set_stat, shifted
-from xprof_frames.errors import BadDataError, UsageError, require
 from xprof_frames.formats import reshape
 from xprof_frames.formats.space import Kind, Space, Stat
-from xprof_frames.model import event_data, layout, links
-from xprof_frames.model.host import Host
-from xprof_frames.model.shard import Shard
-from xprof_frames.model.stat_columns import owners_of, stat_from
 from xprof_frames.proto.xplane_pb2 import CoreDetails
+from xprof_frames.support.errors import BadDataError, UsageError, require
 
 
 def _merged(space: Space) -> Space:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, Rows, in_threads, number_distinct, ranges, row_numbers
+from xprof_frames.core import event_data, layout, stat_columns
+from xprof_frames.core.shard import Shard
 from xprof_frames.formats import perfetto
 from xprof_frames.formats.space import UNNAMED
-from xprof_frames.model import clocks, event_data, events, layout, stat_columns, structure
-from xprof_frames.model.shard import Shard
+from xprof_frames.support.arrays import Array, Rows, in_threads, number_distinct, ranges, row_numbers
+from xprof_frames.tables.host import clocks
+from xprof_frames.tables.raw import events, structure
 
 HOST_ID_BITS = 48  # The ids of one host's tracks and flows fit in these.
 _PACKETS, _THREADS = 1 << 15, 8  # what is encoded at once; a packet with a kernel's name takes kilobytes

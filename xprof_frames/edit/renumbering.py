@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from xprof_frames.core import carried, layout
+from xprof_frames.core.carried import Program
+from xprof_frames.core.host import Host
+from xprof_frames.core.names import module_name, module_program_id
+from xprof_frames.core.shard import Shard
 from xprof_frames.formats.space import Kind, Stats
 from xprof_frames.hlo import programs
-from xprof_frames.model import carried, layout, module_runs
-from xprof_frames.model.carried import Program
-from xprof_frames.model.host import Host
-from xprof_frames.model.shard import Shard
-from xprof_frames.names import module_name, module_program_id
+from xprof_frames.tables.host import module_runs
 
 
 def _used(shard: Shard) -> dict[int, Program]:

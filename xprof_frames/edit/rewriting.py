@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from xprof_frames.formats.space import Space, Stats
-from xprof_frames.hlo.module import is_hlo_proto
+from xprof_frames.hlo.syntax.module import is_hlo_proto
 from xprof_frames.proto.hlo_pb2 import HloProto
 
 # Mosaic keeps a kernel as base64, and Triton as a string with escaped bytes. Both hold its source locations.

@@ -8,16 +8,18 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, take_frame
-from xprof_frames.edit import sql_overflow, sql_text
-from xprof_frames.errors import UsageError, expect, explained, listing, require
+from xprof_frames.core import event_data, lazy
+from xprof_frames.core.host import Host
+from xprof_frames.core.schema import conform
+from xprof_frames.core.shard import Shard, Shards
 from xprof_frames.intervals import sweep
-from xprof_frames.model import event_data, events, lazy, ops
-from xprof_frames.model.host import Host
-from xprof_frames.model.ops import OPS
-from xprof_frames.model.schema import conform
-from xprof_frames.model.shard import Shard, Shards
-from xprof_frames.units import picoseconds
+from xprof_frames.sql import overflow, tokenizer
+from xprof_frames.support.arrays import Array, take_frame
+from xprof_frames.support.errors import UsageError, expect, explained, listing, require
+from xprof_frames.support.units import picoseconds
+from xprof_frames.tables.ops import ops
+from xprof_frames.tables.ops.ops import OPS
+from xprof_frames.tables.raw import events
 
 # The columns in which `events` and `ops` always agree.
 _SAME_IN_BOTH = ("run", "host", "line", "event_id", "step", "occurrences")
@@ -148,17 +150,14 @@ def _equals(name: str, choices: list[object]) -> pl.Expr:
 
 def _parsed(text: str) -> pl.Expr:
     """A condition in SQL as an expression. Text that is left over is an error."""
-    tokens = sql_text.tokens_of(text)
-    plain = sql_text.text_of(tokens)
-    names = pl.sql_expr(plain).meta.root_names()
+    tokens = tokenizer.tokens_of(text)
+    plain = tokenizer.text_of(tokens)
+    pl.sql_expr(plain)
     try:
         pl.sql_expr(f"({plain})")  # Outside brackets, Polars takes a last word for an alias.
     except pl.exceptions.PolarsError:
         raise UsageError(f"unexpected {tokens[-1].text!r} at the end of the condition {text!r}") from None
-    # Stats have no declared type. Those that take part in arithmetic are numbers.
-    declared = {**OPS.schema, **events.EVENTS.schema}
-    empty = pl.DataFrame(schema={name: declared.get(name, pl.Int64) for name in names})
-    wide, check = sql_overflow.safe_forms(tokens, lambda form: empty.select(pl.sql_expr(form)))
+    wide, check = overflow.safe_forms(tokens, [])
     condition = pl.sql_expr(wide)
     if check:  # Always true unless it fails, in a form that Polars does not simplify away.
         condition &= pl.sql_expr(check).cast(pl.Int8).fill_null(0) >= 0

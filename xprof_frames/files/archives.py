@@ -4,12 +4,9 @@ A compressed tar can only be read from its start. So an archive is read once, an
 profiles wait in memory, packed again with a fast codec. Each can then go to any worker, in any order.
 """
 
-import bz2
 import contextlib
-import copy
 import gzip
 import io
-import lzma
 import os
 import re
 import stat
@@ -22,17 +19,20 @@ from functools import partial
 from pathlib import PurePath
 from typing import IO, Any, NamedTuple, Self
 
-from xprof_frames.errors import BadDataError, FileError, listing, warn
 from xprof_frames.files.locations import Location
-from xprof_frames.limits import Limits, check_ratio, check_unpacked
+from xprof_frames.support.errors import BadDataError, FileError, listing, warn
+from xprof_frames.support.limits import Limits, check_ratio, check_unpacked
 
 _SUFFIX = re.compile(r"(?<=.)\.(zip|tar|tgz|tar( ?\(\d+\))?\.gz)$", re.I)  # browsers save "logs.tar (1).gz"
 _MAY_BE_PROFILE = re.compile(r"\.(pb|riegeli|json)(\.gz)?$", re.I)
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, ValueError)
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 16
 _ENCRYPTED = 1  # a flag of a zip's member
-_LZMA_SETTINGS, _LZMA_UNKNOWN_SIZE = slice(4, 9), b"\xff" * 8
+_UNBOUNDED = {
+    zipfile.ZIP_BZIP2: "bzip2",
+    zipfile.ZIP_LZMA: "LZMA",
+}  # zipfile unpacks all of these in one read
 
 
 @dataclass(frozen=True)
@@ -142,30 +142,11 @@ def _tar_entries(file: Any, budget: _Budget) -> Iterator[_Entry]:
             raise tarfile.ReadError("there is data after its end")
 
 
-def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
-    """Its content as a file. zipfile itself unpacks bzip2 and LZMA with no bound on what one read gives."""
-    if member.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
-        return archive.open(member)
-    as_stored = copy.copy(member)
-    as_stored.compress_type, as_stored.file_size = zipfile.ZIP_STORED, member.compress_size
-    del as_stored.CRC  # It is that of the unpacked bytes, and zipfile skips the check without it.
-    packed = archive.read(as_stored)
-    if member.compress_type == zipfile.ZIP_BZIP2:
-        return bz2.open(io.BytesIO(packed))
-    # A zip keeps LZMA's settings behind four bytes of its own. A .lzma file has a size after them.
-    as_file = packed[_LZMA_SETTINGS] + _LZMA_UNKNOWN_SIZE + packed[_LZMA_SETTINGS.stop :]
-    return lzma.open(io.BytesIO(as_file), format=lzma.FORMAT_ALONE)
-
-
 def _zip_chunks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """No more than the size that the member declares, which is what the limits are checked on."""
-    left, checksum = member.file_size, 0
-    with _open_member(archive, member) as content:
-        while chunk := content.read(min(left, _CHUNK_BYTES)):
-            left, checksum = left - len(chunk), zlib.crc32(chunk, checksum)
-            yield chunk
-    if checksum != member.CRC:
-        raise zipfile.BadZipFile("its checksum does not match")
+    if method := _UNBOUNDED.get(member.compress_type):
+        raise NotImplementedError(method)
+    with archive.open(member) as content:
+        yield from _chunks(content)
 
 
 def _zip_entries(file: IO[bytes]) -> Iterator[_Entry]:
@@ -253,7 +234,7 @@ def profiles(archive: Location, choose: Callable[..., list[Location]], limits: L
     except BadDataError as error:
         cause = str(error)
     except NotImplementedError as error:
-        cause = f"uses a feature of zip that Python lacks ({error}); unpack it, and read the folder"
+        cause = f"uses a feature of zip that is not supported ({error}); unpack it, and read the folder"
     except MemoryError:
         cause = "does not fit in memory; unpack it, and read the folder"
     except _DAMAGE as error:

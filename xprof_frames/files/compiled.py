@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from xprof_frames.errors import import_optional
 from xprof_frames.formats import wire
+from xprof_frames.support.errors import import_optional
 
 _MODULE, _ASSIGNMENT = 1, 3  # fields of an HloProto
 _HEAP_TRACES = 4  # the field of a buffer assignment that has the lives of temporaries

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from xprof_frames.errors import FileError
 from xprof_frames.files import programs
 from xprof_frames.files.locations import Location
 from xprof_frames.files.naming import PERFETTO_STEM, is_profile_name, is_trace_name, stem_of
+from xprof_frames.support.errors import FileError
 
 Folder = tuple[str, ...]
 STORE_MARKER = "xprof_frames_store.json"

@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from xprof_frames import interrupts
-from xprof_frames.errors import FileError, XprofFramesError
-from xprof_frames.files import local
+from xprof_frames.support import interrupts, local
+from xprof_frames.support.errors import FileError, XprofFramesError
 
 PathLike = str | os.PathLike[str]
 

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any, Protocol, runtime_checkable
 
-from xprof_frames.errors import FileError, UsageError
-from xprof_frames.files import archives, compiled, folders, local, naming
+from xprof_frames.files import archives, compiled, folders, naming
 from xprof_frames.files.locations import Location, PathLike
 from xprof_frames.files.naming import PERFETTO_STEM, is_profile_name, is_trace_name
-from xprof_frames.limits import Limits
+from xprof_frames.support import local
+from xprof_frames.support.errors import FileError, UsageError
+from xprof_frames.support.limits import Limits
 
 
 class _Compiled(Protocol):

@@ -1,6 +1,6 @@
 """The formats that the suffixes of written files name."""
 
-from xprof_frames.errors import FileError
+from xprof_frames.support.errors import FileError
 
 _TEXT = ("text", "table", "markdown", "csv", "json", "jsonl")
 # The first format is the one that a suffix chooses. Longer suffixes come first.

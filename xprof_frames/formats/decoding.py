@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array
-from xprof_frames.errors import BadDataError
 from xprof_frames.formats.space import UNNAMED, Problem, Space, is_text
-from xprof_frames.limits import Limits, check_unpacked, exceeded
+from xprof_frames.support.arrays import Array
+from xprof_frames.support.errors import BadDataError
+from xprof_frames.support.limits import Limits, check_unpacked, exceeded
 
 Buffer = bytes | bytearray | memoryview
 GZIP_MAGIC = b"\x1f\x8b"

@@ -7,8 +7,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xprof_frames.arrays import Array, binary_array, bounds_of
 from xprof_frames.formats import wire
+from xprof_frames.support.arrays import Array, binary_array, bounds_of
 
 Encoded = Any  # a pyarrow LargeBinaryArray without nulls
 _NOTHING = binary_array(np.empty(0, np.uint8), np.zeros(2, np.int64))[0]

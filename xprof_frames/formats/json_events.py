@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import in_threads
-from xprof_frames.errors import BadDataError
+from xprof_frames.support.arrays import in_threads
+from xprof_frames.support.errors import BadDataError
 
 PIECE_BYTES = 1 << 21
 NO_TRACE = "is JSON, but no trace: it has no list of traceEvents"

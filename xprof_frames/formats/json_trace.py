@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from xprof_frames.errors import BadDataError
 from xprof_frames.formats import json_events
 from xprof_frames.formats.decoding import check_stat_names
 from xprof_frames.formats.json_events import Piece, are_integers
 from xprof_frames.formats.space import DECLARED_STATS, LINES, METADATA, Events, Kind, Problem, Space, Stat
-from xprof_frames.limits import Limits
+from xprof_frames.support.errors import BadDataError
+from xprof_frames.support.limits import Limits
 
 EVENT_CAPS = (5_000_000, 1_000_000)  # of today's JAX, and of JAX 0.10
 # The stats of a TPU op that XProf and this package look for on its event metadata, not on the event.

@@ -5,8 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from xprof_frames.errors import BadDataError, warn
-from xprof_frames.files.local import LargeFile
 from xprof_frames.formats import (
     damage,
     json_events,
@@ -27,7 +25,9 @@ from xprof_frames.formats.decoding import (
     gunzip,
 )
 from xprof_frames.formats.space import Problem, Space
-from xprof_frames.limits import Limits
+from xprof_frames.support.errors import BadDataError, warn
+from xprof_frames.support.limits import Limits
+from xprof_frames.support.local import LargeFile
 
 Reader = Callable[[memoryview, Limits], Space]
 _HEAD_BYTES = 1 << 16  # enough to tell the formats apart

@@ -2,8 +2,8 @@
 
 import re
 
-from xprof_frames.errors import BadDataError
 from xprof_frames.formats import wire
+from xprof_frames.support.errors import BadDataError
 
 _MODULE = 1  # the field of an HloProto
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, number_distinct
 from xprof_frames.formats import encode
 from xprof_frames.formats.encode import Encoded
 from xprof_frames.intervals import sweep
+from xprof_frames.support.arrays import Array, number_distinct
 
 # Field numbers of Trace, TracePacket, TrackDescriptor, TrackEvent and DebugAnnotation.
 _PACKET = 1

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.errors import BadDataError
 from xprof_frames.formats.decoding import (
     MalformedError,
     TextDecoder,
@@ -32,7 +31,8 @@ from xprof_frames.formats.space import (
     Stat,
     Stats,
 )
-from xprof_frames.limits import Limits
+from xprof_frames.support.errors import BadDataError
+from xprof_frames.support.limits import Limits
 
 if TYPE_CHECKING:
     from xprof_frames.proto.xplane_pb2 import XStat

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import TIME_MAX
 from xprof_frames.formats import reshape
 from xprof_frames.formats.space import Problem, Space
+from xprof_frames.support.arrays import TIME_MAX
 
 
 def repaired(space: Space) -> Space:

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import TIME_MAX, Array, bounds_of, first_alike
-from xprof_frames.errors import BadDataError
 from xprof_frames.formats.space import EMPTY, Events, LazyStats, Space, Stat, Stats, join_stats
+from xprof_frames.support.arrays import TIME_MAX, Array, bounds_of, first_alike
+from xprof_frames.support.errors import BadDataError
 
 
 def _new_numbers(kept: Array, count: int) -> Array:

@@ -8,10 +8,10 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from xprof_frames.errors import BadDataError
 from xprof_frames.formats.highway import highway_hash
 from xprof_frames.formats.wire import read_varint
-from xprof_frames.limits import Limits, check_unpacked
+from xprof_frames.support.errors import BadDataError
+from xprof_frames.support.limits import Limits, check_unpacked
 
 MAGIC = bytes.fromhex("83af70d10d884a3f")
 _BLOCK, _BLOCK_HEADER, _CHUNK_HEADER = 1 << 16, 24, 40

@@ -8,9 +8,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, binary_series, bounds_of, in_threads, nulls, take
-from xprof_frames.errors import BadDataError
-from xprof_frames.files.local import LargeFile
 from xprof_frames.formats import _native, reshape, wire
 from xprof_frames.formats.decoding import (
     MalformedError,
@@ -24,7 +21,10 @@ from xprof_frames.formats.decoding import (
 )
 from xprof_frames.formats.space import METADATA, Events, Kind, Space, Stats
 from xprof_frames.formats.stat_arrays import SLOT, StatArrays
-from xprof_frames.limits import Limits
+from xprof_frames.support.arrays import Array, binary_series, bounds_of, in_threads, nulls, take
+from xprof_frames.support.errors import BadDataError
+from xprof_frames.support.limits import Limits
+from xprof_frames.support.local import LargeFile
 
 # native/scan.h gives the meaning of these numbers, and of the columns of each table.
 _PLANES, _LINES, _EVENT_METADATA = range(3)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from xprof_frames.arrays import INT64_MAX, Array
 from xprof_frames.formats import _native
+from xprof_frames.support.arrays import INT64_MAX, Array
 
 _DECLINED, _FLAT, _NESTED = range(3)  # native/nest.h
 _TALLY = np.dtype(  # native/tally.h

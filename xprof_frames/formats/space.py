@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, Rows, bounds_of, ranges, schema
+from xprof_frames.support.arrays import Array, Rows, bounds_of, ranges, schema
 
 
 class Kind(IntEnum):

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, bounds_of
 from xprof_frames.formats.space import Kind, Stat, Stats
+from xprof_frames.support.arrays import Array, bounds_of
 
 # native/scan.h gives the meaning of these fields.
 SLOT = np.dtype([(name, np.int64) for name in ("number", "plane", "id", "uses", "kinds", "follows")])

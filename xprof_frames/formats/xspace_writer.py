@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, in_threads, take
 from xprof_frames.formats import encode, wire
 from xprof_frames.formats.encode import Encoded
 from xprof_frames.formats.space import UNNAMED, Kind, Space, Stat, Stats, join_stats
+from xprof_frames.support.arrays import Array, in_threads, take
 
 Piece = bytes | memoryview
 _BATCH, _LEAST_DENSE = 1 << 16, 64

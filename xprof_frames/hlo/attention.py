@@ -4,7 +4,7 @@ import json
 import re
 from typing import NamedTuple
 
-from xprof_frames.hlo.module import Instruction
+from xprof_frames.hlo.syntax.module import Instruction
 
 _ENGINE_CALLS, _CUDNN_CALLS = ("te_fused_attn_forward", "te_fused_attn_backward"), "__cudnn$fmha"
 _INTEGER_ATTRIBUTE = re.compile(rb"(\w+) = (-?\d+) : [su]?i\d+")

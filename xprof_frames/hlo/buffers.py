@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from xprof_frames.arrays import INT64_MAX
-from xprof_frames.errors import BadDataError
 from xprof_frames.hlo.heap import Heap, replay
-from xprof_frames.hlo.module import Shapes
-from xprof_frames.hlo.origins import Origins
-from xprof_frames.hlo.shape import Shape
+from xprof_frames.hlo.syntax.module import Shapes
+from xprof_frames.hlo.syntax.origins import Origins
+from xprof_frames.hlo.syntax.shape import Shape
 from xprof_frames.proto.hlo_pb2 import BufferAssignmentProto, HloInstructionProto, HloProto
+from xprof_frames.support.arrays import INT64_MAX
+from xprof_frames.support.errors import BadDataError
 
 Detail = Literal["peak", "buffers", "moments"]
 KINDS = ("argument", "output", "temporary", "constant")

@@ -5,14 +5,14 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from xprof_frames.errors import UsageError
-from xprof_frames.hlo import replica_groups, text
-from xprof_frames.hlo.attributes import attributes_of, mesh_text
-from xprof_frames.hlo.module import Instruction, Module
-from xprof_frames.hlo.shape import MOST_BYTES, Shape
-from xprof_frames.model.activity import OTHER, SLICES
-from xprof_frames.names import COLLECTIVES
+from xprof_frames.backends.base.activity import OTHER, SLICES
+from xprof_frames.core.names import COLLECTIVES
+from xprof_frames.hlo.syntax import replica_groups, text
+from xprof_frames.hlo.syntax.attributes import attributes_of, mesh_text
+from xprof_frames.hlo.syntax.module import Instruction, Module
+from xprof_frames.hlo.syntax.shape import MOST_BYTES, Shape
 from xprof_frames.proto.hlo_pb2 import HloInstructionProto, HloModuleProto
+from xprof_frames.support.errors import UsageError
 
 # The groups are the shape of the result, the opcode and the operands.
 EXPRESSION = re.compile(r"%?\S+ = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, [\w-]+=|$)")

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from xprof_frames.core.names import COLLECTIVES
 from xprof_frames.hlo import attention, kernels, products
-from xprof_frames.hlo.module import Computation, Instruction, Module
-from xprof_frames.hlo.shape import MOST_BYTES, Shape
-from xprof_frames.hlo.text import ELEMENTWISE, TRANSCENDENTAL
-from xprof_frames.names import COLLECTIVES
+from xprof_frames.hlo.syntax.module import Computation, Instruction, Module
+from xprof_frames.hlo.syntax.shape import MOST_BYTES, Shape
+from xprof_frames.hlo.syntax.text import ELEMENTWISE, TRANSCENDENTAL
 
 _FREE = frozenset(
     """parameter constant tuple get-tuple-element bitcast after-all add-dependency opt-barrier domain

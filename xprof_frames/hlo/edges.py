@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from xprof_frames.core.schema import Table, integer, shared, text
 from xprof_frames.hlo.instructions import Listed
-from xprof_frames.model.schema import Table, integer, shared, text
 
 HLO_EDGES = Table(
     "hlo_edges",

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from xprof_frames.errors import BadDataError
 from xprof_frames.proto.hlo_pb2 import BufferAssignmentProto
+from xprof_frames.support.errors import BadDataError
 
 _ALLOCATE, _FREE, _SHARE = range(3)
 

@@ -8,15 +8,16 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from xprof_frames import arrays, names
-from xprof_frames.arrays import INT64_MAX, bounds_of
-from xprof_frames.hlo import collectives, text
-from xprof_frames.hlo.attributes import attributes_of
+from xprof_frames.core import names, schema
+from xprof_frames.core.schema import Column, Table, flag, integer, shared
+from xprof_frames.hlo import collectives, terms
 from xprof_frames.hlo.costs import CostModel
-from xprof_frames.hlo.module import Instruction, stack_frames
-from xprof_frames.hlo.shape import Shape
-from xprof_frames.model import schema, terms
-from xprof_frames.model.schema import Column, Table, flag, integer, shared
+from xprof_frames.hlo.syntax import text
+from xprof_frames.hlo.syntax.attributes import attributes_of
+from xprof_frames.hlo.syntax.module import Instruction, stack_frames
+from xprof_frames.hlo.syntax.shape import Shape
+from xprof_frames.support import arrays
+from xprof_frames.support.arrays import INT64_MAX, bounds_of
 
 _DIMS = pl.List(pl.Int64)
 _SHAPE = arrays.schema(

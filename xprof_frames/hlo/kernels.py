@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from xprof_frames.errors import XprofFramesError
-from xprof_frames.hlo.shape import MOST_BYTES, Shape
+from xprof_frames.hlo.syntax.shape import MOST_BYTES, Shape
+from xprof_frames.support.errors import XprofFramesError
 
 # These calls mark, allocate or reinterpret a buffer, and do not go through its bytes.
 _MARKERS = re.compile(

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from xprof_frames.hlo.module import Instruction
-from xprof_frames.names import COPY_KERNEL, FILL_KERNEL
+from xprof_frames.core.names import COPY_KERNEL, FILL_KERNEL
+from xprof_frames.hlo.syntax.module import Instruction
 
 # Per kind of call, a pattern for the start of its opcode or target, and one for its main kernel.
 _COLLECTIVES = {

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import polars as pl
 
+from xprof_frames.core.shard import Shard
 from xprof_frames.hlo import programs
-from xprof_frames.hlo.module import Computation, Module
-from xprof_frames.model.shard import Shard
+from xprof_frames.hlo.syntax.module import Computation, Module
 
 _SCHEMA = pl.Schema({"loop": pl.String, "trips": pl.Int64, "is_nested": pl.Boolean, "in_branch": pl.Boolean})
 _BODY = "while/body/"

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from xprof_frames.hlo.module import Instruction
-from xprof_frames.hlo.shape import Shape
+from xprof_frames.hlo.syntax.module import Instruction
+from xprof_frames.hlo.syntax.shape import Shape
 
 _OPCODES = ("dot", "scaled-dot", "ragged-dot", "convolution")
 _GEMM_CALLS = ("__cublas$gemm", "__cublas$lt$matmul", "__hipblas", "__rocblas")

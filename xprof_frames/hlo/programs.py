@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, TypeVar
 
 import polars as pl
 
-from xprof_frames.errors import BadDataError
+from xprof_frames.core import carried
+from xprof_frames.core.carried import Program
+from xprof_frames.core.host import Host
+from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.formats.space import Problem
-from xprof_frames.model import carried
-from xprof_frames.model.carried import Program
-from xprof_frames.model.host import Host
-from xprof_frames.model.shard import Shard, remembered
+from xprof_frames.support.errors import BadDataError
 
 if TYPE_CHECKING:
     from xprof_frames.hlo import buffers
     from xprof_frames.hlo.costs import CostModel
-    from xprof_frames.hlo.fusions import Fusions
+    from xprof_frames.hlo.syntax.fusions import Fusions
 
 _Result = TypeVar("_Result")
 _MOST_PARSED = 256  # results that are kept for a store, whose programs need not all fit in memory
@@ -50,7 +50,7 @@ def _once(host: Host, key: object, derive: Callable[[], _Result]) -> _Result:
 def _parse(host: Host, program: Program) -> CostModel | str:
     """The parsed program, or why there is none."""
     from xprof_frames.hlo.costs import CostModel
-    from xprof_frames.hlo.module import Module
+    from xprof_frames.hlo.syntax.module import Module
 
     def parsed() -> CostModel | str:
         try:
@@ -86,7 +86,7 @@ def model(shard: Shard, host_key: int, program_id: int | None) -> CostModel | No
 def meshes(shard: Shard, host_key: int, program_id: int | None) -> list[str]:
     """`collectives.meshes` of a program; none if it is missing or corrupt."""
     from xprof_frames.hlo import collectives
-    from xprof_frames.hlo.module import parse_module_proto
+    from xprof_frames.hlo.syntax.module import parse_module_proto
 
     program = programs(shard).get((host_key, program_id)) if program_id is not None else None
     if not program or not (data := program.data):
@@ -100,7 +100,7 @@ def meshes(shard: Shard, host_key: int, program_id: int | None) -> list[str]:
 
 def fusions(shard: Shard, host_key: int, program_id: int) -> Fusions | None:
     """The program's fusions; None if it is missing or corrupt."""
-    from xprof_frames.hlo.fusions import Fusions
+    from xprof_frames.hlo.syntax.fusions import Fusions
 
     if not (program := programs(shard).get((host_key, program_id))) or not (data := program.data):
         return None

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from xprof_frames.hlo import kernels
 from xprof_frames.hlo.costs import is_free
 from xprof_frames.hlo.launchers import Kernel, Launcher, Role, symbol, unwrapped
-from xprof_frames.hlo.module import Computation, Instruction, Module
+from xprof_frames.hlo.syntax.module import Computation, Instruction, Module
 
 CONTROL_FLOW = ("while", "conditional", "call")
 _MOST_PENALTY_BETWEEN = 6  # two library calls in a row that launch nothing, or six unknown calls

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, nullable, take_frame
-from xprof_frames.errors import UsageError, require
 from xprof_frames.intervals import sweep
+from xprof_frames.support.arrays import Array, nullable, take_frame
+from xprof_frames.support.errors import UsageError, require
 
 __all__ = ["containing", "covered", "gaps", "intersect", "nest", "overlapping", "subtract", "union"]
 

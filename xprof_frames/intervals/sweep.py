@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import INT64_MAX, Array, may_wrap, ranges
+from xprof_frames.support.arrays import INT64_MAX, Array, may_wrap, ranges
 
 
 def separate(groups: Array, starts: Array, ends: Array) -> tuple[Array, Array]:

@@ -5,10 +5,10 @@
 
 import polars as pl
 
-from xprof_frames import units
-from xprof_frames.answers import described
+from xprof_frames.diagnosis import described
 from xprof_frames.plot import base
 from xprof_frames.plot.base import BLUE, GREEN, GREY, ORANGE, RED, Chart
+from xprof_frames.support import units
 
 MOST_BARS = 10
 _PHASES = {"forward": BLUE, "backward": ORANGE, "recompute": RED, "other": GREY}

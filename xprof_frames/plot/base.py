@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from xprof_frames import units
-from xprof_frames.errors import UsageError, import_optional, listing
 from xprof_frames.files.naming import distinct_names
-from xprof_frames.shortening import shorten_apart
+from xprof_frames.support import units
+from xprof_frames.support.errors import UsageError, import_optional, listing
+from xprof_frames.support.shortening import shorten_apart
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin as Chart

@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
-from xprof_frames import units
 from xprof_frames.plot import base
 from xprof_frames.plot.base import WIDTH, Chart
-from xprof_frames.shortening import shorten_apart
+from xprof_frames.support import units
+from xprof_frames.support.shortening import shorten_apart
 
 
 def top(metrics: pl.DataFrame, count: int = 15) -> Chart:

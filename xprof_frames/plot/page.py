@@ -7,10 +7,10 @@ from typing import Any
 
 import polars as pl
 
-from xprof_frames import units
-from xprof_frames.errors import import_optional
 from xprof_frames.plot.base import Chart
-from xprof_frames.shortening import shorten_apart
+from xprof_frames.support import units
+from xprof_frames.support.errors import import_optional
+from xprof_frames.support.shortening import shorten_apart
 
 ROWS = 15
 _LONGEST_TOOLTIP, _LONGEST_SENTENCE = 300, 1000

@@ -1,6 +1,6 @@
 """One HTML page about a profile."""
 
-from xprof_frames.model.host import by_run
+from xprof_frames.core.host import by_run
 from xprof_frames.plot import report_of_run, report_of_runs
 from xprof_frames.profile import Profile
 

@@ -5,17 +5,20 @@ from typing import Any
 
 import polars as pl
 
-from xprof_frames import findings, summary, units
-from xprof_frames.answers import diagnostics, diff, largest_program, memory, op_metrics, overview, run_labels
-from xprof_frames.answers.answer import answer_named
-from xprof_frames.answers.described import described
-from xprof_frames.answers.runner import PerShard, Plan, run, together
-from xprof_frames.findings import evidence
-from xprof_frames.findings.op_rules import CHANGES_LAYOUT
-from xprof_frames.model.backend import is_helper
+from xprof_frames.answers.compare import diff, run_labels
+from xprof_frames.answers.costs import op_metrics
+from xprof_frames.answers.memory import largest_program, memory
+from xprof_frames.answers.timeline import diagnostics
+from xprof_frames.backends.base.backend import is_helper
+from xprof_frames.core.running.runner import PerShard, Plan, run, together
+from xprof_frames.diagnosis import evidence, findings, overview, summary
+from xprof_frames.diagnosis.described import described
+from xprof_frames.diagnosis.op_rules import CHANGES_LAYOUT
+from xprof_frames.directory import answer_named
 from xprof_frames.plot import bars, base, op_charts, page, run_charts, time_charts
 from xprof_frames.plot.base import Chart
 from xprof_frames.profile import Profile
+from xprof_frames.support import units
 
 _TIMELINE_BINS, _MOST_TIMELINE_ROWS = 120, 16
 # The plots that show each rule's finding. The first that the profile has stands beside it.

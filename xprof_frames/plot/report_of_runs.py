@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from xprof_frames import findings
-from xprof_frames.answers import overview, run_labels, runs, trend
-from xprof_frames.answers.runner import run, together
+from xprof_frames.answers.compare import run_labels, trend
+from xprof_frames.answers.costs import runs
+from xprof_frames.core.running.runner import run, together
+from xprof_frames.diagnosis import findings, overview
 from xprof_frames.plot import bars, page, run_charts
 from xprof_frames.profile import Profile
-from xprof_frames.units import count_text
+from xprof_frames.support.units import count_text
 
 _MOST_ROWS = 200
 

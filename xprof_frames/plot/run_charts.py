@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from xprof_frames import units
 from xprof_frames.plot import base
 from xprof_frames.plot.base import GREEN, GREY, RED, WIDTH, Chart
+from xprof_frames.support import units
 
 
 def diff(changes: pl.DataFrame, count: int = 15) -> Chart:

@@ -5,11 +5,11 @@ import math
 import numpy as np
 import polars as pl
 
-from xprof_frames import units
-from xprof_frames.model.states import PARTS
-from xprof_frames.names import ON_SPARSE_CORE
+from xprof_frames.core.names import ON_SPARSE_CORE
 from xprof_frames.plot import base
 from xprof_frames.plot.base import BLUE, GREEN, GREY, ORANGE, RED, Chart
+from xprof_frames.support import units
+from xprof_frames.tables.timeline.states import PARTS
 
 _ACTIVITIES = {"compute": BLUE, "collective": ORANGE, "copy": GREEN}
 _STEP_PARTS = {

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from xprof_frames.errors import BadDataError
+from xprof_frames.support.errors import BadDataError
 
 _MAGIC = b"XFSEAL02"
 _TRAILER = struct.Struct("<II8s")

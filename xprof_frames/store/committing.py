@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from xprof_frames.errors import DamagedFileError
 from xprof_frames.store import duplicates
 from xprof_frames.store.manifests import Entry, Index, Store, read_manifest
 from xprof_frames.store.planning import Task
+from xprof_frames.support.errors import DamagedFileError
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
-from xprof_frames.errors import BadDataError, FileError
 from xprof_frames.formats.decoding import GZIP_MAGIC, gunzip
-from xprof_frames.limits import Limits
 from xprof_frames.store import parquet, parts
 from xprof_frames.store.manifests import Entry, Store, digest_of
+from xprof_frames.support.errors import BadDataError, FileError
+from xprof_frames.support.limits import Limits
 
 
 def unzipped(data: memoryview, limits: Limits) -> memoryview:

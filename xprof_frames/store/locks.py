@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from xprof_frames.errors import FileError
 from xprof_frames.files.locations import Location
+from xprof_frames.support.errors import FileError
 
 FOLDER = ".locks"
 _MOST_WAIT_SECONDS = 60

@@ -13,16 +13,16 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from xprof_frames.arrays import in_threads
+from xprof_frames.core import layout
+from xprof_frames.core.host import Host
 from xprof_frames.edit.export import safe_name
-from xprof_frames.errors import BadDataError, DamagedFileError, FileError
 from xprof_frames.files.folders import STORE_MARKER
 from xprof_frames.files.locations import Location
-from xprof_frames.limits import Limits
-from xprof_frames.model import layout
-from xprof_frames.model.host import Host
 from xprof_frames.store import checksums, parquet
 from xprof_frames.store.opening import Part
+from xprof_frames.support.arrays import in_threads
+from xprof_frames.support.errors import BadDataError, DamagedFileError, FileError
+from xprof_frames.support.limits import Limits
 
 FORMAT_VERSION = 2
 _MARKER_TEXT = json.dumps({"format_version": FORMAT_VERSION})

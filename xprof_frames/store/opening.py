@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, bounds_of
-from xprof_frames.errors import FileError
+from xprof_frames.core import layout, stat_columns
+from xprof_frames.core.host import Host
+from xprof_frames.core.stat_columns import Holds, dictionary, stat_from
 from xprof_frames.files.locations import Location
 from xprof_frames.formats import reshape
 from xprof_frames.formats.space import (
@@ -26,10 +27,9 @@ from xprof_frames.formats.space import (
     Stats,
     is_text,
 )
-from xprof_frames.model import layout, stat_columns
-from xprof_frames.model.host import Host
-from xprof_frames.model.stat_columns import Holds, dictionary, stat_from
 from xprof_frames.store import parquet, parts, stats
+from xprof_frames.support.arrays import Array, bounds_of
+from xprof_frames.support.errors import FileError
 
 _EVENTS = pl.Schema(
     {

@@ -11,12 +11,12 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from xprof_frames.arrays import Array, bounds_of, in_threads
+from xprof_frames.core.schema import conform
 from xprof_frames.edit.export import to_arrow
-from xprof_frames.errors import BadDataError, DamagedFileError, FileError
 from xprof_frames.files.locations import Location
-from xprof_frames.model.schema import conform
 from xprof_frames.store import checksums
+from xprof_frames.support.arrays import Array, bounds_of, in_threads
+from xprof_frames.support.errors import BadDataError, DamagedFileError, FileError
 
 _BUCKET_THREADS = 16
 _SMALL_TABLE_BYTES = 1 << 21

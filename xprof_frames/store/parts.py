@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import Array, bounds_of, in_threads, nullable, row_count
+from xprof_frames.core import cache, event_data, layout
+from xprof_frames.core.host import Host
+from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.files.locations import Location
-from xprof_frames.model import cache, event_data, layout, step_windows, totals
-from xprof_frames.model.host import Host
-from xprof_frames.model.ops import SIDES
-from xprof_frames.model.shard import Shard, remembered
 from xprof_frames.store import parquet, stats
+from xprof_frames.support.arrays import Array, bounds_of, in_threads, nullable, row_count
+from xprof_frames.tables.ops import totals
+from xprof_frames.tables.ops.ops import SIDES
+from xprof_frames.tables.timeline import step_windows
 
 DERIVED = ["device", "line_kind"]  # columns of events that follow from rules
 _RISING = ["local_start_ps", "device_offset_ps", "correlation_id", "metadata_row"]

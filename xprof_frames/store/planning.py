@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from xprof_frames.errors import FileError
+from xprof_frames.core import reading
 from xprof_frames.files import naming
 from xprof_frames.files.sources import Input
-from xprof_frames.limits import Limits
-from xprof_frames.model import reading
 from xprof_frames.store.manifests import Entry, digest_of
+from xprof_frames.support.errors import FileError
+from xprof_frames.support.limits import Limits
 
 _Place = tuple[str, str | None, str]  # run, host and folder
 

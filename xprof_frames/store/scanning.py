@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import polars as pl
 
-from xprof_frames.errors import FileError
+from xprof_frames.core import reading
+from xprof_frames.core.host import Host
 from xprof_frames.files.locations import Location
 from xprof_frames.formats.space import Problem
-from xprof_frames.limits import Limits
-from xprof_frames.model import reading
-from xprof_frames.model.host import Host
 from xprof_frames.store import duplicates
 from xprof_frames.store.manifests import Entry, Index, Store
+from xprof_frames.support.errors import FileError
+from xprof_frames.support.limits import Limits
 
 
 def stored_hosts(root: Location, limits: Limits) -> tuple[list[Host], pl.DataFrame, pl.DataFrame]:

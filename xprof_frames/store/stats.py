@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import nullable, take
+from xprof_frames.core import stat_columns
+from xprof_frames.core.schema import DType
+from xprof_frames.core.stat_columns import Holds
 from xprof_frames.formats.space import METADATA, PLANES, Kind, Space, Stat, Stats, is_text
-from xprof_frames.model import events, stat_columns, structure
-from xprof_frames.model.schema import DType
-from xprof_frames.model.stat_columns import Holds
+from xprof_frames.support.arrays import nullable, take
+from xprof_frames.tables.raw import events, structure
 
 # The names that a stat's column must avoid.
 TAKEN = {*events.EVENTS.columns, *PLANES, *METADATA, "metadata_row", "local_start_ps", "aggregated_count"}

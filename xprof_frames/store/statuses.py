@@ -1,6 +1,6 @@
 """What `convert` and `check_store` return. Listing these tables loads no Parquet or cloud code."""
 
-from xprof_frames.model.schema import Table, text
+from xprof_frames.core.schema import Table, text
 
 CONVERSION = Table(
     "conversion",

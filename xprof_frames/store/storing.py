@@ -8,16 +8,16 @@ from typing import NamedTuple
 import polars as pl
 
 from xprof_frames import backends  # noqa: F401 (a worker process needs them enlisted too)
-from xprof_frames.errors import FileError
+from xprof_frames.core import reading
+from xprof_frames.core.host import Host, Memory
 from xprof_frames.files import naming, sources
 from xprof_frames.files.locations import Location
 from xprof_frames.files.sources import Input
-from xprof_frames.limits import Limits
-from xprof_frames.model import reading
-from xprof_frames.model.host import Host, Memory
 from xprof_frames.store import duplicates, parts
 from xprof_frames.store.manifests import Entry, Store, digest_of
 from xprof_frames.store.planning import Task
+from xprof_frames.support.errors import FileError
+from xprof_frames.support.limits import Limits
 
 _BATCH_FILES, _BATCH_BYTES = 64, 16 << 20
 _USUAL_ZIP_RATIO = 8

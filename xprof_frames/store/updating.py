@@ -10,15 +10,15 @@ from functools import partial
 
 import polars as pl
 
-from xprof_frames.batch.executors import run_all, run_batches
-from xprof_frames.errors import FileError, UsageError, warn
+from xprof_frames.core.running.executors import run_all, run_batches
 from xprof_frames.files.locations import Location
 from xprof_frames.files.sources import Input
-from xprof_frames.limits import Limits
 from xprof_frames.store import locks, parts, planning, storing
 from xprof_frames.store.committing import Outcome, commit, current_hosts
 from xprof_frames.store.manifests import Entry, Index, Store
 from xprof_frames.store.statuses import CONVERSION
+from xprof_frames.support.errors import FileError, UsageError, warn
+from xprof_frames.support.limits import Limits
 
 
 def convert(

@@ -7,13 +7,13 @@ from concurrent.futures import Executor
 
 import polars as pl
 
-from xprof_frames.batch.executors import run_all
-from xprof_frames.errors import FileError, require, warn
+from xprof_frames.core.running.executors import run_all
 from xprof_frames.files.locations import Location
 from xprof_frames.store import locks
 from xprof_frames.store.manifests import Index, Store, read_manifest, run_key
 from xprof_frames.store.opening import Part
 from xprof_frames.store.statuses import STORE_CHECK
+from xprof_frames.support.errors import FileError, require, warn
 
 _PART = re.compile(r"data/(?P<key>[^/]*-[0-9a-f]{12})/(?P<part>[0-9a-f]{20})(?=/)")
 _HALF_WRITTEN = re.compile(r"\.[0-9a-f]{32}\.partial$")

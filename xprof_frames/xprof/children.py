@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 
 import polars as pl
 
-from xprof_frames.arrays import exact_sum
 from xprof_frames.backends import offloads, tpu
-from xprof_frames.hlo import programs, text
-from xprof_frames.hlo.attributes import attributes_of
-from xprof_frames.hlo.fusions import Fusions
-from xprof_frames.model import event_data, layout
-from xprof_frames.model.shard import Shard
+from xprof_frames.core import event_data, layout
+from xprof_frames.core.shard import Shard
+from xprof_frames.hlo import programs
+from xprof_frames.hlo.syntax import text
+from xprof_frames.hlo.syntax.attributes import attributes_of
+from xprof_frames.hlo.syntax.fusions import Fusions
 from xprof_frames.proto.op_metrics_pb2 import OpMetrics, OpMetricsDb
+from xprof_frames.support.arrays import exact_sum
 from xprof_frames.xprof import messages, op_sums
 from xprof_frames.xprof.op_sums import Key
 

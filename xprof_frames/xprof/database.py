@@ -5,14 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from xprof_frames.arrays import INT64_MAX, Array, chunks, exact_sum, flagged
 from xprof_frames.backends import xla
+from xprof_frames.backends.base import activity
+from xprof_frames.backends.base.backend import is_helper
+from xprof_frames.backends.base.executions import DEFINITIONS, execution_column
 from xprof_frames.backends.gpu_executions import ESTIMATES
-from xprof_frames.model import activity, carried, layout, links, ops, totals
-from xprof_frames.model.backend import is_helper
-from xprof_frames.model.executions import DEFINITIONS, execution_column
-from xprof_frames.model.shard import Shard
+from xprof_frames.core import carried, layout, links
+from xprof_frames.core.shard import Shard
 from xprof_frames.proto.op_metrics_pb2 import OpMetricsDb
+from xprof_frames.support.arrays import INT64_MAX, Array, chunks, exact_sum, flagged
+from xprof_frames.tables.ops import ops, totals
 from xprof_frames.xprof import children, device_totals, messages, op_sums
 
 _EXTRAS = ("extra_flops", "extra_model_flops", "extra_bytes")

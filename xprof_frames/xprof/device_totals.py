@@ -5,13 +5,15 @@ import polars as pl
 from google.protobuf.message import DecodeError
 
 from xprof_frames import intervals
-from xprof_frames.arrays import Array, Rows, exact_sum, in_threads, row_count, subset
+from xprof_frames.core import event_data, layout, stat_columns
+from xprof_frames.core.layout import BACKENDS
+from xprof_frames.core.shard import Shard
 from xprof_frames.intervals import sweep
-from xprof_frames.model import event_data, layout, ops, stat_columns, step_annotations, totals
-from xprof_frames.model.layout import BACKENDS
-from xprof_frames.model.module_runs import SPAN
-from xprof_frames.model.shard import Shard
 from xprof_frames.proto.xplane_pb2 import CoreDetails
+from xprof_frames.support.arrays import Array, Rows, exact_sum, in_threads, row_count, subset
+from xprof_frames.tables.host.module_runs import SPAN
+from xprof_frames.tables.ops import ops, totals
+from xprof_frames.tables.steps import step_annotations
 
 _OFF_DUTY = [
     "async-done",

@@ -6,10 +6,10 @@ from typing import Any
 import polars as pl
 from google.protobuf.message import DecodeError, Message
 
-from xprof_frames.arrays import INT64_MAX
-from xprof_frames.errors import UsageError
-from xprof_frames.model.schema import DType
+from xprof_frames.core.schema import DType
 from xprof_frames.proto.op_metrics_pb2 import OpMetrics, OpMetricsDb
+from xprof_frames.support.arrays import INT64_MAX
+from xprof_frames.support.errors import UsageError
 
 IDLE = "IDLE"
 UINT64_MAX, _UINT32_MAX = 2**64 - 1, 2**32 - 1

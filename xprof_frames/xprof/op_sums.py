@@ -5,11 +5,12 @@ from typing import Any
 
 import polars as pl
 
-from xprof_frames.arrays import first_alike
-from xprof_frames.model import memories, ops, totals
-from xprof_frames.model.costs import COSTS
-from xprof_frames.model.memories import HBM, READ, WRITE
+from xprof_frames.backends.base import memories
+from xprof_frames.backends.base.costs import COSTS
+from xprof_frames.backends.base.memories import HBM, READ, WRITE
 from xprof_frames.proto.op_metrics_pb2 import OpMetrics, OpMetricsDb
+from xprof_frames.support.arrays import first_alike
+from xprof_frames.tables.ops import ops, totals
 from xprof_frames.xprof.messages import UINT64_MAX, as_uint64, of_rows
 
 TEXTS = (

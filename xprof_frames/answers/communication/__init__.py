@@ -1,0 +1,1 @@
+"""Collectives, copies and offloads, and who waits for whom."""

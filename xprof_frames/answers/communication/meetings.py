@@ -1,0 +1,178 @@
+"""Which executions of a collective took place together, on any hosts, and how long each member waited."""
+
+from collections import defaultdict, deque
+
+import polars as pl
+
+from xprof_frames.answers.communication import arrivals, membership
+from xprof_frames.core.host import by_run
+from xprof_frames.core.running.runner import Combined, PerShard, Plan, run
+from xprof_frames.core.shard import Shards
+
+HOST, MEETING = ["run", "host"], ["run", "meeting_id"]
+OFFSET = pl.col("clock_offset_ps").fill_null(0)
+_OFFSETS = pl.Schema({"run": pl.String, "host": pl.String, "clock_offset_ps": pl.Int64})
+# A `circle` is the devices that should meet in an op, and a `member` is one device.
+_OWN = ["circle", "member"]
+_Host = tuple[str, str]  # its run and its name
+_APART_SHARE = 0.25  # of an op's meetings; if more do not overlap in time, its groups are not as assumed
+
+
+def matched(found: pl.DataFrame) -> pl.DataFrame:
+    """Add a `turn`, which the executions of a `circle` that took place together share. It may be null.
+
+    Each device is compared with the one that ran the op most often. If it ran it as often, its nth
+    execution meets the nth, whatever the clocks say, and `is_in_order`. Else each meets the one that
+    ends nearest.
+    """
+    at, nth, reference = pl.col("at"), pl.int_range(pl.len()).over(_OWN), pl.col("reference")
+    end = pl.col("left_ps") - OFFSET
+    ordered = found.sort(end, "member", "event_id")
+    ran = ordered.select(*_OWN, "host", at=end, turn=nth, turns=pl.len().over(_OWN))
+    is_fullest = pl.col("member") == pl.col("member").sort_by("turns", "member").last().over("circle")
+    fullest = ran.filter(is_fullest).drop("member").with_columns(reference=at)
+    in_order = fullest.select("circle", "turn", in_order="at")
+    distance = 2 * pl.col("near").abs() + (pl.col("near") > 0)  # of two as near, the earlier
+    ran = (
+        ran.join_asof(fullest, on="at", by="circle", strategy="nearest", check_sortedness=False)
+        .join(in_order, on=["circle", "turn"], how="left", maintain_order="left")
+        .with_columns(near=at - reference, in_order=at - pl.col("in_order"))
+        .with_columns(is_nearest=distance == distance.min().over(*_OWN, "turn_right"))
+    )
+    # Two captures that are equally long may still begin at different turns. That shows in the nearest
+    # executions being far closer than the nth, and, where clocks may differ, at a steadier distance.
+    near, far = pl.col("near").filter("is_nearest"), pl.col("in_order")
+    near_jitter, far_jitter = ((each - each.median()).abs().median() for each in (near, far))
+    shares_clock = (pl.col("host") == pl.col("host_right")).first()
+    is_shifted = (10 * near.abs().median() < far.abs().median()) & (
+        shares_clock | ((near.len() > 2) & (2 * near_jitter < far_jitter))
+    )
+    is_in_order = (pl.col("turns") == pl.col("turns_right")) & ~is_shifted.over(_OWN)
+    turns = ran.with_columns(is_in_order=is_in_order).select(
+        "is_in_order", turn=pl.when("is_in_order").then("turn").when("is_nearest").then("turn_right")
+    )
+    return ordered.with_columns(turns)
+
+
+def _chained(distances: pl.DataFrame) -> pl.DataFrame:
+    """Each host's offset from the first host that it is linked to, given how far some are ahead of others.
+
+    Hosts that never meet, as in a pipeline, are compared through those between them.
+    """
+    neighbours: dict[_Host, dict[_Host, int]] = defaultdict(dict)
+    for name, first, host, ahead in distances.sort("run", "first", "host").rows():
+        neighbours[name, first][name, host] = ahead
+        neighbours[name, host][name, first] = -ahead
+    offsets: dict[_Host, int] = {}
+    for root in sorted(neighbours):
+        if root in offsets:
+            continue
+        offsets[root], waiting = 0, deque([root])
+        while waiting:
+            host = waiting.popleft()
+            for other, ahead in neighbours[host].items():
+                if other not in offsets:
+                    offsets[other] = offsets[host] + ahead
+                    waiting.append(other)
+    return pl.DataFrame([(*host, offset) for host, offset in offsets.items()], _OFFSETS, orient="row")
+
+
+def _clock_offsets(met: pl.DataFrame) -> pl.DataFrame:
+    """Each host's `clock_offset_ps`. A collective ends at once everywhere, so its ends show the offsets."""
+    meeting, end = ["circle", "turn"], pl.col("left_ps")
+    ends = met.drop_nulls("turn").filter(pl.len().over(meeting) > 1).group_by(*meeting, *HOST).agg(end.max())
+    distances = (
+        ends.sort("host")
+        .with_columns(first=pl.col("host").first().over(meeting), ahead=end - end.first().over(meeting))
+        .group_by("run", "first", "host")
+        .agg(pl.col("ahead").median().cast(pl.Int64))
+    )
+    return _chained(distances)
+
+
+def _on_one_clock(found: pl.DataFrame, met: pl.DataFrame) -> pl.DataFrame:
+    """`found`, with the clock offsets that the meetings in `met` show."""
+    return found.drop("clock_offset_ps").join(_clock_offsets(met), on=HOST, how="left")
+
+
+def _is_refuted() -> pl.Expr:
+    """Whether the devices that were put together cannot be a group: too many, or too far apart in time."""
+    on_host = ["circle", "turn", "host"]
+    gap = (pl.col("came_ps").max() - pl.col("left_ps").min() - pl.col("duration_ps").min()).over(on_host)
+    is_apart = pl.when(pl.col("turn").is_not_null(), ~pl.col("is_permute")).then(gap > 0)
+    is_crowded = pl.col("member").n_unique().over("circle") > pl.col("expected")
+    return (~pl.col("is_certain") & (is_apart | is_crowded.fill_null(False))).fill_null(False)
+
+
+def _with_waits(met: pl.DataFrame) -> pl.DataFrame:
+    """Add `wait_ps`. A member waits for the last one to come; in a permute, for its source and target."""
+    came = pl.col("came")
+    met = met.with_columns(came=pl.col("came_ps") - OFFSET)
+    in_permutes = met.filter("is_permute").unique([*MEETING, "position"])
+    for peer in ("source", "target"):
+        peers = in_permutes.select(*MEETING, pl.col("position").alias(peer), came.alias(f"{peer}_came"))
+        met = met.join(peers, on=[*MEETING, peer], how="left")
+    last = (
+        pl.when("is_permute")
+        .then(pl.max_horizontal(came, "source_came", "target_came"))
+        .otherwise(came.max().over(MEETING))
+    )
+    return met.with_columns(
+        wait_ps=pl.when(pl.col("wait_note").is_null()).then((last - came).clip(0, "duration_ps"))
+    )
+
+
+def _numbered(met: pl.DataFrame) -> pl.DataFrame:
+    """Add `meeting_id`, the number of `members`, and a `wait_note` where a wait cannot be told."""
+    holds = ~pl.col("is_refuted")
+    alone = pl.when(pl.col("turn").is_null()).then(pl.struct("member", "event_id"))
+    return (
+        met.with_columns(key=pl.struct("circle", "turn", alone=alone).rank("dense"))
+        .with_columns(
+            began=(pl.col("came_ps") - OFFSET).min().over("key"),
+            members=pl.when(holds).then(pl.len().over("key")),
+        )
+        .with_columns(
+            pl.when(holds).then("group").name.keep(),
+            meeting_id=pl.when(holds).then(pl.struct("began", "key").rank("dense").over("run") - 1),
+            wait_note=pl.when(~holds)
+            .then(pl.lit("its group is unknown"))
+            .when(pl.col("members") < pl.col("expected").fill_null(2))
+            .then(pl.lit("not all members were traced")),
+        )
+    )
+
+
+def _meetings(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
+    can_meet = pl.col("has_peers") & ~pl.col("is_done")
+    members = membership.with_groups(found.filter(can_meet), roster).with_columns(
+        expected=pl.coalesce("expected", "group_size"), clock_offset_ps=pl.lit(None, pl.Int64)
+    )
+    met = matched(members)
+    if not met["is_in_order"].all():
+        # Matching by the nearest end needs the clocks' offsets, which the matches in order show.
+        met = matched(_on_one_clock(members, met.filter("is_in_order")))
+    met = met.with_columns(is_refuted=_is_refuted()).with_columns(
+        is_refuted=pl.col("is_refuted").mean().over("op_key") > _APART_SHARE
+    )
+    met = _on_one_clock(met, met.filter(~pl.col("is_refuted")))
+    others = found.filter(~can_meet).with_columns(
+        wait_note=pl.when("is_done")
+        .then(pl.lit("its start was not traced"))
+        .otherwise(pl.lit("its peers are unknown"))
+    )
+    return pl.concat([_with_waits(_numbered(met)), others], how="diagonal")
+
+
+def plan() -> Plan:
+    """The rows of `arrivals.collectives`, with `group`, `meeting_id`, `wait_ps` and `clock_offset_ps`."""
+    return Combined(_meetings, PerShard(arrivals.collectives), PerShard(arrivals.roster))
+
+
+def clock_offsets(shards: Shards) -> list[int]:
+    """How far each host's clock is ahead of the others in its run; 0 where no collective tells."""
+    if len(by_run(shards.hosts)) == len(shards.hosts):
+        return [0] * len(shards.hosts)
+    rows = run(shards, plan()).group_by(HOST).agg(OFFSET.max()).rows()
+    known = {(name, host): offset for name, host, offset in rows}
+    return [known.get((host.run, host.name), 0) for host in shards.hosts]

@@ -1,0 +1,136 @@
+"""What got slower between two runs."""
+
+import polars as pl
+
+from xprof_frames.answers.compare import diff_pairs, diff_samples
+from xprof_frames.answers.compare.diff_samples import Samples
+from xprof_frames.answers.costs.group_by import check_depth
+from xprof_frames.core import names
+from xprof_frames.core.running.runner import Plan
+from xprof_frames.core.schema import Table, flag, integer, real, shared, text
+from xprof_frames.support.errors import UsageError, listing, require
+
+DIFF = Table(
+    "diff",
+    "op, or group of `by`; largest regression first",
+    name=text("Its name in the new run, or in the base if it was removed."),
+    base_time_ps=integer("Mean self time in the base, per step and device or per call; 0 if it was added."),
+    new_time_ps=integer("The same in the new run."),
+    change_ps=integer("New less base."),
+    relative_change=real("That over the base: 0.1 is 10% slower."),
+    is_significant=flag("Whether the change is beyond `noise_ps`; null with under three samples."),
+    noise_ps=integer(
+        "Three standard deviations of the difference of two samples, and 2% of the base at least."
+    ),
+    impact_share=real("The change as a part of the base's whole op time. These add up to the total change."),
+    status=text("`matched`, `added` or `removed`."),
+    matched_by=text("What the two had in common."),
+    base_name=text("Its name in the base."),
+    **shared("category", "scope", "core_type"),
+    per=text("`step` or `call`."),
+    base_run=text("The base."),
+    run=text("The new run."),
+)
+GROUPS = ("op", "category", "scope", "module", "phase", "layer", "iteration", "dtype", "family")
+# A significant change is so many standard deviations, and such a part of the base, in so many samples.
+_SPREADS, _LEAST_CHANGE, _LEAST_SAMPLES = 3, 0.02, 3
+_SCOPE, _SOURCE = ["core_type", "framework_op", "category"], ["source_file", "source_line"]
+_EVERYTHING = [*_SCOPE, *_SOURCE, "shape", "module", "stem"]
+_BY_EVERYTHING = "scope, shape and source"
+# Each rule is its `matched_by`, and the columns that must be equal. The most trusted come first.
+_RULES = [
+    (_BY_EVERYTHING, [*_EVERYTHING, "namesakes"]),
+    (_BY_EVERYTHING, [*_EVERYTHING, "name"]),
+    (_BY_EVERYTHING, _EVERYTHING),
+    ("scope and shape", [*_SCOPE, "shape", "stem"]),
+    ("scope and source", [*_SCOPE, *_SOURCE, "unless_scopeless"]),
+    ("scope", [*_SCOPE, "unless_scopeless"]),
+    ("name", ["core_type", "name", "framework_op"]),
+    ("name", ["core_type", "name", "shape", "unless_numbered"]),  # a number may pass to another op
+]
+
+
+def _with_match_keys(ops: pl.DataFrame, side: str) -> pl.DataFrame:
+    """The ops with the columns that `_RULES` compare, in order of their numbers, which a recompile keeps.
+
+    An `unless_` column holds the side's name for the ops that a rule must skip, so those equal no others.
+    """
+    name, framework_op = pl.col("name"), pl.col("framework_op")
+    return (
+        ops.with_columns(
+            framework_op.str.replace("/jit(main)/", "/", literal=True),  # only older JAX writes this part
+            stem=names.without_number(name),
+            unless_numbered=pl.when(names.without_number(name) != name).then(pl.lit(side)),
+            unless_scopeless=pl.when(framework_op.is_null()).then(pl.lit(side)),
+        )
+        .with_columns(namesakes=pl.len().over(_EVERYTHING))
+        .sort(name.str.extract(r"\.(\d+)").cast(pl.Int64, strict=False), name, "program_id")
+    )
+
+
+def _side_by_side(base: pl.DataFrame, new: pl.DataFrame, by: str) -> pl.DataFrame:
+    """A row per pair, with its `matched_by`. The columns of the base start with `base_`."""
+    rules = [("name", ["core_type", "name"])]
+    if by == "op":
+        base, new, rules = _with_match_keys(base, "base"), _with_match_keys(new, "new"), _RULES
+        if bool(base["shape"].count()) != bool(new["shape"].count()):
+            # One side lacks its programs, and so knows little more than its ops' names.
+            rules = [*rules, ("name", ["core_type", "name", "module"])]
+    pairs = diff_pairs.paired(base, new, [keys for _, keys in rules])
+    label = pl.col("rule").replace_strict(dict(enumerate(label for label, _ in rules)), default=None)
+    is_unchanged = (label == _BY_EVERYTHING) & (pl.col("base_name") == pl.col("name"))
+    return (
+        pairs.hstack(base.select(pl.all().gather(pairs["base_row"]).name.prefix("base_")))
+        .hstack(new.select(pl.all().gather(pairs["new_row"])))
+        .with_columns(matched_by=pl.when(is_unchanged).then(pl.lit("name")).otherwise(label))
+    )
+
+
+def plan(by: str = "op", per: str | None = None, depth: int | None = None) -> Plan:
+    """What `diff` needs of each run."""
+    require("by", by, GROUPS)
+    require("per", per or "step", ["step", "call"])
+    check_depth([by], depth)
+    return diff_samples.plan(by, per, depth)
+
+
+def _changes(pairs: pl.DataFrame) -> pl.DataFrame:
+    """Add how much each pair changed, and whether that is more than noise."""
+    before, after = pl.col("base_mean").fill_null(0), pl.col("mean").fill_null(0)
+    change, weight = after - before, pl.coalesce("base_weight", "weight")
+    spread = (pl.col("variance").fill_null(0) + pl.col("base_variance").fill_null(0)).sqrt()
+    has_enough_samples = pl.min_horizontal("samples", "base_samples") >= _LEAST_SAMPLES
+    noise = pl.when(has_enough_samples).then(pl.max_horizontal(_SPREADS * spread, _LEAST_CHANGE * before))
+    describing = (name for name in ("name", "category", "scope", "core_type") if name in pairs.columns)
+    return pairs.with_columns(pl.coalesce(name, f"base_{name}") for name in describing).with_columns(
+        base_time_ps=before.round(),
+        new_time_ps=after.round(),
+        change_ps=after.round() - before.round(),
+        relative_change=diff_pairs.relative_change(before, after),
+        noise_ps=noise,
+        is_significant=change.abs() > noise,
+        impact_share=(change * weight / (before * weight).sum().over("core_type")).fill_nan(None),
+        status=diff_pairs.status(pl.col("base_row").is_null(), pl.col("new_row").is_null()),
+    )
+
+
+def diff(
+    base: tuple[str, Samples], new: tuple[str, Samples], by: str = "op", per: str | None = None
+) -> pl.DataFrame:
+    """The change in each op's or group's time. A side is a run's name, and the result of `plan` on it."""
+    sides = diff_pairs.titled(base, new)
+    for title, samples in sides.items():
+        if not samples.groups.height:
+            raise UsageError(
+                f"{title} has no ops, and so no times to compare. For memory, use metric='peak_bytes'"
+            )
+    per = diff_samples.choose_per(sides, per)
+    before, after = (diff_samples.measure(samples, per) for samples in sides.values())
+    pairs = _side_by_side(before, after, by)
+    if not pairs["matched_by"].count():
+        of_base, of_new = (listing(each.sort("mean", descending=True)["name"], 5) for each in (before, after))
+        raise UsageError(
+            f"the profiles have no {by} in common. The base has: {of_base}. The new one has: {of_new}"
+        )
+    changes = _changes(pairs).with_columns(per=pl.lit(per), base_run=pl.lit(base[0]), run=pl.lit(new[0]))
+    return DIFF.conform(changes.sort(-pl.col("change_ps"), "name", "core_type", "base_name"))

@@ -1,0 +1,1 @@
+"""What ops cost, in time, FLOPs and bytes."""

@@ -1,0 +1,1 @@
+"""Buffers, peaks and the allocator's record."""

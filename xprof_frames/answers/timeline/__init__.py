@@ -1,0 +1,1 @@
+"""Steps, overlap, clocks and compilations."""

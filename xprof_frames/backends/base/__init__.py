@@ -1,0 +1,1 @@
+"""What all backends share: the form in which they report ops and hardware."""

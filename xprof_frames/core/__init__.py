@@ -1,0 +1,1 @@
+"""Hosts and shards, their planes, events and stats, and how tables are declared."""

@@ -1,0 +1,1 @@
+"""How answers are declared and run, here or on workers."""

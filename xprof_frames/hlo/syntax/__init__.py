@@ -1,0 +1,1 @@
+"""What an HLO proto or text says, before any cost or meaning."""

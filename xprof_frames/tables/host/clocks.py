@@ -1,0 +1,161 @@
+"""How far each device's clock is from its host's.
+
+No work starts before its launch, which gives a lower bound for the offset. None ends after its completion,
+which gives an upper bound. An offset applies to the events' own times. Ops may be timed by yet another
+clock, so `on_host` places them by their events.
+"""
+
+import polars as pl
+
+from xprof_frames.core import devices, event_data, layout, links
+from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.tables.host import module_runs
+from xprof_frames.tables.host.launch_order import COMPLETIONS, LATENCY_PS, MOST_SKEW_PS
+
+
+@remembered
+def _line_devices(shard: Shard) -> pl.Series:
+    """The `device_key` of each line."""
+    return devices.keys_of(shard, layout.lines(shard))
+
+
+@remembered
+def launches(shard: Shard) -> pl.DataFrame:
+    """Each device event that a host event launched: `event_id`, `launch_event_id` and the link's `kind`."""
+    found, lines = links.links(shard), layout.lines(shard)
+    causes, effects = (
+        shard.space.line_of(found[name].to_numpy()) for name in ("from_event_id", "to_event_id")
+    )
+    is_launch = (lines["plane_kind"] == "host").gather(causes) & lines["device"].is_not_null().gather(effects)
+    return found.filter(is_launch).select("kind", event_id="to_event_id", launch_event_id="from_event_id")
+
+
+@remembered
+def launches_of_runs(shard: Shard) -> pl.DataFrame:
+    """For each `module_run`, the `launch_event_id` of its first event that has a launch, or null."""
+    launched = module_runs.module_events(shard).join(launches(shard), on="event_id")
+    runs = module_runs.module_runs(shard).select("module_run", *module_runs.RUN_KEY)
+    firsts = launched.sort("start_ps", "event_id").unique(module_runs.RUN_KEY, keep="first")
+    found = runs.join(firsts, on=module_runs.RUN_KEY, how="left", nulls_equal=True, maintain_order="left")
+    return found.select("module_run", "launch_event_id")
+
+
+def _sightings(shard: Shard) -> pl.DataFrame:
+    """Device events with the host's time of their `launch_ps` or `completion_ps`.
+
+    `by_order` is true where no id links the two.
+    """
+    launched = launches(shard).filter(pl.col("kind") != "order")
+    # A completion either has the run's id, or was caused by the same launch as the run.
+    done = links.links(shard).join(
+        event_data.thread_events(shard, *COMPLETIONS), left_on="to_event_id", right_on="event_id", how="semi"
+    )
+    siblings = done.join(launched.filter(kind="context"), left_on="from_event_id", right_on="launch_event_id")
+    named = links.completions(shard).rename({"from_event_id": "event_id"})
+    done = pl.concat(each.select("event_id", "to_event_id") for each in (named, siblings)).unique()
+    launch_starts = event_data.recorded_starts(shard, launched["launch_event_id"])
+    completion_starts = event_data.recorded_starts(shard, done["to_event_id"])
+    found = pl.concat(
+        [
+            launched.select("event_id", launch_ps=launch_starts),
+            done.select("event_id", completion_ps=completion_starts),
+            links.by_order(shard).with_columns(by_order=True),
+        ],
+        how="diagonal",
+    )
+    found = found.filter(~shard.space.events.aggregated[found["event_id"].to_numpy()])
+    rows = found["event_id"].to_numpy()
+    starts, durations = layout.own_times(shard, rows)
+    keys = _line_devices(shard).gather(shard.space.line_of(rows))
+    return found.with_columns(keys, start_ps=starts, end_ps=starts + durations)
+
+
+def _without_cut_off_parts(shard: Shard, seen: pl.DataFrame) -> pl.DataFrame:
+    """Trim module events to their device's ops. One that the capture cut off reaches far past those."""
+    lines = layout.lines(shard)
+    planes = lines.filter(pl.col("line_kind") == "modules")["plane_row"].implode()
+    has_modules = (pl.col("line_kind") == "ops") & pl.col("plane_row").is_in(planes)
+    ops = event_data.extents(shard, has_modules, layout.own_times)
+    ops = ops.with_columns(host_key=layout.planes(shard)["host_key"].gather(ops["plane_row"]))
+    ops = ops.group_by(devices.keys_of(shard, ops)).agg(first=pl.min("start_ps"), last=pl.max("end_ps"))
+    start, end, first, last = (pl.col(name) for name in ("start_ps", "end_ps", "first", "last"))
+    return seen.join(ops, on="device_key", how="left").with_columns(
+        start_ps=pl.when(first.is_between(start + MOST_SKEW_PS, end)).then(first).otherwise(start),
+        end_ps=pl.when(last.is_between(start, end - MOST_SKEW_PS)).then(last).otherwise(end),
+    )
+
+
+def _estimate(least: pl.Expr, most: pl.Expr) -> pl.Expr:
+    """The offset for these bounds. The profiler aligns the clocks, so it is 0 if the bounds bear that out."""
+    is_close = (least >= -LATENCY_PS) | (most <= LATENCY_PS)
+    return (
+        pl.when(is_close, least.fill_null(0) <= 0, most.fill_null(0) >= 0)
+        .then(0)
+        .when(most - least <= 2 * LATENCY_PS)
+        .then(least + (most - least) // 2)
+        # Work may wait in a queue for any time after its launch, while a completion follows at once.
+        .otherwise(pl.coalesce(most, pl.when(least > 0).then(least)))
+    )
+
+
+def _bounds(seen: pl.DataFrame) -> pl.DataFrame:
+    """Each device's bounds on its offset.
+
+    Real traces record some ends far too late. Their completions count as `misfits`, and bound nothing.
+    """
+    least, lag = (pl.col("launch_ps") - pl.col("start_ps")).max(), pl.col("completion_ps") - pl.col("end_ps")
+    is_misfit = (lag < least).fill_null(False) | (lag < (lag.median() - 2 * LATENCY_PS).clip(upper_bound=0))
+    return seen.group_by("device_key").agg(
+        min_offset_ps=least,
+        max_offset_ps=lag.filter(~is_misfit).min(),
+        launches=pl.col("launch_ps").count(),
+        completions=lag.count(),
+        misfits=is_misfit.sum(),
+        method=pl.when(pl.col("by_order").any()).then(pl.lit("order")).otherwise(pl.lit("ids")),
+    )
+
+
+@remembered
+def offsets(shard: Shard) -> pl.DataFrame:
+    """A row per `device_key`, with its `offset_ps`, null if the trace cannot tell, and the evidence."""
+    bounds = _bounds(_without_cut_off_parts(shard, _sightings(shard)))
+    known = devices.devices(shard)
+    is_host = pl.col("shares_host_clock") | pl.col("device").is_null()
+    has_own = pl.col("device_key").is_in(bounds["device_key"].implode())
+    # A SparseCore takes its chip's bounds, unless it has some and the chip has none.
+    follows_chip = ~has_own | pl.col("leader_key").is_in(bounds["device_key"].implode())
+    return (
+        known.with_columns(clock=pl.when(follows_chip).then("leader_key").otherwise("device_key"))
+        .join(bounds, left_on="clock", right_on="device_key", how="left", maintain_order="left")
+        .with_columns(
+            pl.when(is_host).then(0).otherwise(name).alias(name)
+            for name in ("min_offset_ps", "max_offset_ps")
+        )
+        .select(
+            "device_key",
+            "min_offset_ps",
+            "max_offset_ps",
+            pl.col("launches", "completions", "misfits").fill_null(0),
+            offset_ps=_estimate(pl.col("min_offset_ps"), pl.col("max_offset_ps")),
+            method=pl.when(is_host)
+            .then(pl.lit("same_clock"))
+            .when(pl.col("clock") != pl.col("device_key"), pl.col("method").is_not_null())
+            .then(pl.lit("chip"))
+            .otherwise("method"),
+        )
+    )
+
+
+@remembered
+def line_offsets(shard: Shard) -> pl.Series:
+    """The `offset_ps` of each line: 0 off the devices, and null where it is unknown."""
+    return offsets(shard)["offset_ps"].gather(_line_devices(shard))
+
+
+def on_host(shard: Shard, event_ids: pl.Series) -> pl.DataFrame:
+    """`start_ps` and `end_ps` of events by their host's clock; as recorded where `offset_ps` is null."""
+    rows = event_ids.to_numpy()
+    starts, durations = layout.own_times(shard, rows)
+    offset = line_offsets(shard).gather(shard.space.line_of(rows))
+    moved = offset.fill_null(0) + pl.Series(starts)
+    return pl.DataFrame({"start_ps": moved, "end_ps": moved + pl.Series(durations), "offset_ps": offset})

@@ -1,0 +1,42 @@
+"""The `module_runs` table: each execution of a program on a device."""
+
+import polars as pl
+
+from xprof_frames import intervals
+from xprof_frames.core import devices, event_data
+from xprof_frames.core.layout import BACKENDS
+from xprof_frames.core.shard import Shard, remembered
+
+RUN_KEY = ["device_key", "module", "program_id", "execution"]
+# The aggregates that give the span of a group of rows.
+SPAN = (pl.col("start_ps").min(), pl.col("end_ps").max())
+
+
+@remembered
+def module_events(shard: Shard) -> pl.DataFrame:
+    """The events that stand for a device's work, such as modules on a TPU and kernels on a GPU."""
+    found = pl.concat(each.module_events(shard) for each in BACKENDS.values())
+    return found.with_columns(devices.keys_of(shard, found)).drop("device")
+
+
+@remembered
+def module_runs(shard: Shard) -> pl.DataFrame:
+    """The runs by device and start. `module_run` is their row, and `event_id` their first event."""
+    is_named = pl.col("module").is_not_null() | pl.col("program_id").is_not_null()
+    return (
+        module_events(shard)
+        .filter(is_named, pl.col("execution").is_not_null())
+        .group_by(RUN_KEY)
+        .agg(*SPAN, pl.col("host_key").first(), pl.col("event_id").get(pl.col("start_ps").arg_min()))
+        .sort("device_key", "start_ps", "execution", "event_id")
+        .with_columns(duration_ps=pl.col("end_ps") - pl.col("start_ps"))
+        .with_row_index("module_run")
+    )
+
+
+def run_of(shard: Shard, ops: pl.DataFrame) -> pl.Series:
+    """The `module_run` in which each op starts, or null. `ops` has `device_key` and `event_id`."""
+    start = event_data.recorded_starts(shard, ops["event_id"])
+    runs = module_runs(shard).select("device_key", "start_ps", "end_ps", "module_run")
+    instants = ops.select("device_key", start_ps=start, end_ps=start)
+    return intervals.containing(instants, runs, "device_key")["module_run"]

@@ -1,0 +1,1 @@
+"""The ops of all backends, their totals, and their transfers."""

@@ -1,0 +1,1 @@
+"""The events, planes, lines and stats as they were recorded."""

@@ -1,0 +1,1 @@
+"""Which step each program run and each event belongs to."""

@@ -1,0 +1,113 @@
+"""One numbering of steps for all devices and hosts of a run."""
+
+import polars as pl
+
+from xprof_frames import intervals
+from xprof_frames.core import devices
+from xprof_frames.core.shard import Shard
+from xprof_frames.tables.steps import step_annotations
+
+_HOST_STEP = ["host_key", "step"]
+_CLOSE = 0.25  # Two ends within this part of a period are those of one step.
+
+
+def offsets(ends: pl.DataFrame, group: str, unit: str) -> pl.DataFrame:
+    """The `offset` that each unit must add to its `step`, so that a group's steps of one number end together.
+
+    The units are the devices of a host, or the hosts of a run. Each counts from its own capture's start, and
+    is held against the unit with the most steps. Clocks can differ by more than a step too, so a unit keeps
+    its numbers if its pattern of long and short steps fits far better that way.
+    """
+    key, count = [group, unit], pl.col("count")
+    ends = ends.with_columns(count=pl.len().over(key)).filter(count > 1).sort("end_ps")
+    ends = ends.filter(pl.col(unit).n_unique().over(group) > 1)
+    if not ends.height:
+        return ends.select(*key, offset=pl.col("step"))
+    fullest = pl.col(unit).sort_by(count, unit, descending=[True, False]).first().over(group)
+    reference = ends.filter(pl.col(unit) == fullest).select(
+        group, number="step", reference_ps="end_ps", period=pl.col("end_ps").diff().median().over(group)
+    )
+    distance = pl.col("end_ps") - pl.col("reference_ps")
+    nearest = ends.join_asof(
+        reference,
+        left_on="end_ps",
+        right_on="reference_ps",
+        by=group,
+        strategy="nearest",
+        check_sortedness=False,
+    )
+    proposed = (
+        nearest.filter(distance.abs() < _CLOSE * pl.col("period"))
+        .group_by(key)
+        .agg(offset=(pl.col("number") - pl.col("step")).mode().min())
+    )
+
+    def spread(offset: pl.Expr, least_pairs: int) -> pl.DataFrame:
+        """How much the distance to the reference's step of the same number varies, with this offset."""
+        moved = ends.join(proposed, on=key).with_columns(number=pl.col("step") + offset)
+        pairs = moved.join(reference, on=[group, "number"]).filter(pl.len().over(key) >= least_pairs)
+        return pairs.group_by(key).agg(spread=(distance - distance.median()).abs().mean())
+
+    moved, unmoved = spread(pl.col("offset"), least_pairs=2), spread(pl.lit(0), least_pairs=3)
+    spreads = moved.join(unmoved, on=key, how="left", suffix="_unmoved")
+    fitting = spreads.filter((pl.col("spread") <= 2 * pl.col("spread_unmoved")).fill_null(True))
+    found = ends.select(key).unique().join(proposed.join(fitting, on=key, how="semi"), on=key, how="left")
+    offset = pl.col("offset").fill_null(0)
+    return found.with_columns(offset - offset.min().over(group))
+
+
+def _completed(number: pl.Expr) -> pl.Expr:
+    """The numbers with their holes filled by counting on; all null on a host where two would be the same."""
+    position = pl.int_range(pl.len())
+    filled = (number - position).forward_fill().backward_fill() + position
+    return pl.when(filled.n_unique() == pl.len()).then(filled).over("host_key")
+
+
+def _by_annotations(windows: pl.DataFrame, markers: pl.DataFrame) -> pl.DataFrame:
+    """`host_key`, `step`, and the annotation's `number`, for steps that were found without annotations.
+
+    The best evidence is `linked`, the annotation that launched a step's work. Steps that are only
+    counted pair in order if there are as many of each, and else by lying within an annotation.
+    """
+    steps = (
+        windows.group_by(_HOST_STEP)
+        .agg(pl.col("start_ps").min(), pl.col("end_ps", "linked").max(), pl.col("is_counted").all())
+        .sort("host_key", "start_ps", "step")
+    )
+    markers = markers.select("host_key", "start_ps", "end_ps", number="step")
+    order = {"position": pl.int_range(pl.len()).over("host_key"), "count": pl.len().over("host_key")}
+    in_order = markers.select("host_key", in_order="number", **order)
+    around = intervals.containing(steps.select("host_key", "start_ps", "end_ps"), markers, "host_key")
+    found = steps.with_columns(around=around["number"], **order).join(
+        in_order, on=["host_key", *order], how="left", maintain_order="left"
+    )
+    is_inside = (pl.col("around").is_not_null().mean() > 0.5).over("host_key")
+    guessed = pl.coalesce("in_order", pl.when(is_inside).then(_completed(pl.col("around"))))
+    number = pl.coalesce(_completed(pl.col("linked")), pl.when("is_counted").then(guessed))
+    return found.select(*_HOST_STEP, number=number).drop_nulls()
+
+
+def within_hosts(shard: Shard, windows: pl.DataFrame) -> pl.DataFrame:
+    """The new `number` of each device's `step`, and whether that `stays_counted`.
+
+    A host's devices get one numbering, which is that of its annotations where they can be matched.
+    `windows` has each step's span, `is_counted`, and as `linked` the annotation that launched its work.
+    """
+    windows = devices.described(shard, windows, "host_key", "leader_key", "is_helper")
+    counted = windows.filter("is_counted", ~pl.col("is_helper"))
+    counted = counted.with_columns(steps=pl.len().over("device_key"))
+    uneven = counted.filter(pl.col("steps").n_unique().over("host_key") > 1)
+    of_devices = offsets(uneven, "host_key", "leader_key").drop("host_key")
+    windows = windows.join(of_devices, on="leader_key", how="left").with_columns(
+        own="step", step=pl.col("step") + pl.col("offset").fill_null(0)
+    )
+    markers = step_annotations.host_steps(shard).filter(~pl.col("is_counted"))
+    if not markers.height:
+        return windows.select("device_key", step="own", number="step", stays_counted="is_counted")
+    numbers = _by_annotations(windows.filter(~pl.col("is_helper")), markers)
+    return windows.join(numbers, on=_HOST_STEP, how="left").select(
+        "device_key",
+        step="own",
+        number=pl.coalesce("number", "step"),
+        stays_counted=pl.col("is_counted") & pl.col("number").is_null(),
+    )

@@ -1,1 +1,0 @@
-"""Running tasks on executors whose workers may die."""
