@@ -24,8 +24,6 @@ from tests.spaces import (
 )
 from tests.test_writing import replay
 from tools.synthetic_clocks import COMPLETION_PS, LAUNCH_PS, Loop
-from xprof_frames.core.shard import Shard
-from xprof_frames.tables.host import clocks
 
 US = 10**6
 AHEAD = {"period_ps": 200 * US, "work_ps": 3000 * US}  # the host runs ahead, and the device never waits
@@ -248,10 +246,13 @@ def test_steps_follow_links_by_order():
 )
 def test_each_module_run_has_its_launch(name, launch):
     found = xf.example(name)
-    shard, names = Shard.of(*found._hosts), found.events.collect()["name"]
-    launched = clocks.launches_of_runs(shard).drop_nulls()
-    assert launched.height == spaces.main_cores(found.module_runs.collect()).height
-    assert set(names.gather(launched["launch_event_id"])) == {launch}
+    launched = found.launches.filter(paired_by="ids").join(
+        found.host_events.filter(name=launch), left_on="launch_ps", right_on="start_ps"
+    )
+    assert (
+        launched.unique(["device", "event_id"]).collect().height
+        == spaces.main_cores(found.module_runs.collect()).height
+    )
 
 
 @pytest.mark.parametrize("ordinal", [{}, {"device_ordinal": 0}])

@@ -32,6 +32,10 @@ def inside(name):
     return lambda start, end: [at(name, start, end)]
 
 
+def loading(start, end):
+    return [at("load_batch", start, end), at(UPLOAD, end - 0.01, end)]
+
+
 def compiling(start, end):
     return [call(start, end), at("backend_compile_and_load", start, end)]
 
@@ -75,10 +79,10 @@ RECOMPUTED = "transpose(jvp(m))/checkpoint/rematted_computation/{}"
 # The trace with the problem, its subject and time at stake, and the trace with too little of it.
 CASES = {
     "input_bound": (
-        host_loop(50, inside("load_batch")),
+        host_loop(50, loading),
         "load_batch",
         50,
-        host_loop(3, inside("load_batch")),
+        host_loop(3, loading),
     ),
     "recompilation": (host_loop(50, compiling), "step", 50, host_loop(1, compiling)),
     "host_sync": (
@@ -180,7 +184,7 @@ def test_a_loader_in_every_step_is_not_rare_beside_a_rare_stall():
         stall = 500 if step % 5 == 2 else 0.1
         main += [
             call(now - 0.1, now),
-            at("load_batch", now + 50, now + 90),
+            *loading(now + 50, now + 90),
             at("save", now + 90, now + 89.9 + stall),
         ]
         device.append(ran(now, now + 50, step + 1))
@@ -299,7 +303,7 @@ def test_the_overview_has_the_summarys_figures(store, capsys):
     slow, total = found["input_bound"], 50 * STEPS + 50 * (STEPS - 1)
     assert (slow["steps"], slow["step_time_ps"], slow["device_time_ps"]) == (STEPS, 100 * MS, 50 * MS)
     assert slow["compute_share"] == pytest.approx(50 * STEPS / total)
-    assert slow["idle_input_share"] == pytest.approx(49.9 * (STEPS - 1) / total)
+    assert slow["idle_input_share"] == pytest.approx(49.89 * (STEPS - 1) / total)
     assert found["recompilation"]["recompilations"] == STEPS - 1
     assert found["low_utilization"]["mfu"] == pytest.approx(0.15 * 0.2)
     assert [name for name, row in found.items() if not row["is_complete"]] == ["lost_data"]

@@ -1,6 +1,8 @@
 """Idle time by cause, on hand-made threads whose truth is plain, and on live JAX loops."""
 
+import gzip
 import json
+import re
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import polars as pl
 import pytest
 
 import xprof_frames as xf
+from tests import spaces
 from tests.spaces import (
     ROOT,
     event,
@@ -15,12 +18,12 @@ from tests.spaces import (
     ignore_warnings,
     needs_new_jax,
     op,
-    plane,
     profile,
     rows,
     threads,
     tpu,
 )
+from xprof_frames.proto.xplane_pb2 import XSpace
 
 US, MS = 10**6, 10**9
 FETCH, WAIT, UPLOAD = "np.asarray(jax.Array)", "CommonPjRtBuffer::Await", "DevicePutWithSharding"
@@ -56,8 +59,8 @@ def frame(function, start, end, file="train"):
 GAPS = {
     "nothing": ([], {("host", None): 39}),
     "a named loader after a fetch": (
-        [at(FETCH, 50, 61), at("loadBatch", 61, 99)],
-        {("sync", None): 1, ("input", "loadBatch"): 38},
+        [at(FETCH, 50, 61), at("loadBatch", 61, 98), at(UPLOAD, 98, 99)],
+        {("sync", None): 1, ("input", "loadBatch"): 37, ("transfer", None): 1},
     ),
     "a nameless loader": ([at(UPLOAD, 98, 99)], {("input", None): 38, ("transfer", None): 1}),
     "a nameless loader after a fetch": (
@@ -78,9 +81,9 @@ GAPS = {
         [at("train", 48, 98, step_num=1), at(FETCH, 50, 60), at(UPLOAD, 98, 99)],
         {("sync", None): 38, ("transfer", None): 1},
     ),
-    "a checkpoint before an upload": (
-        [at("save_checkpoint", 55, 98), at(UPLOAD, 98, 99)],
-        {("host", "save_checkpoint"): 38, ("transfer", None): 1},
+    "a name that speaks of input, and no upload": (
+        [at("read_config", 55, 99)],
+        {("host", "read_config"): 39},
     ),
     "inner frames": (
         [frame("work", 55, 99), frame("helper", 56, 98), frame("ones", 57, 97, "numeric")],
@@ -180,18 +183,40 @@ def test_a_host_that_waits_for_its_slower_device():
     }
 
 
-@pytest.mark.parametrize(("first", "tail", "cause"), [(0, 30, "sync"), (30, 0, "input"), (0, 0, "input")])
-def test_the_edges_of_the_capture_tell_logging_from_loading(first, tail, cause):
-    starts = [first + 42 * step for step in range(3)]
-    main = [
-        each for t in starts for each in (at(UPLOAD, t, t + 1), call(t + 1, t + 2), at(FETCH, t + 2, t + 12))
-    ]
-    stop = 1000 + (starts[-1] + 12 + tail) * 10**6
-    found = profile(
-        threads(main, [ran(t + 2, t + 12, t) for t in starts]),
-        plane("Task Environment", profile_start_time=1000, profile_stop_time=stop),
+@pytest.mark.parametrize("name", ["lm_slow_loader", "lm_sync_logging", "lm_base", "serve_requests"])
+def test_the_users_names_give_subjects_and_no_cause(name):
+    (file,) = spaces.h100(name).rglob("*.pb*") if spaces.h100(name).is_dir() else [spaces.h100(name)]
+    before, message = xf.read(file), XSpace.FromString(gzip.decompress(file.read_bytes()))
+    own = set(before.host_events.filter(pl.col("role").is_in(["function", "annotation"])).collect()["name"])
+    for entry in (
+        each for part in message.planes for each in part.event_metadata.values() if each.name in own
+    ):
+        entry.name = re.sub(r"[^ ]+$", f"load_batch_{entry.id}", entry.name)
+    after = xf.read(message)
+    assert causes(after, ["step", "cause"]) == causes(before, ["step", "cause"])
+    assert all(
+        each.startswith("load_batch")
+        for each in after.idle_causes().filter(cause="input")["subject"].drop_nulls()
     )
-    assert causes(found) == {(cause, None): 60, ("transfer", None): 2, ("dispatch", None): 2}
+
+
+def test_the_tables_of_the_host():
+    found = one_gap(frame("work", 55, 99), at(FETCH, 56, 57), at("$time sleep", 58, 90))
+    assert rows(found.host_events, "role", "label") == [
+        ("call", "step"),
+        ("function", "work"),
+        ("fetch", FETCH),
+        (None, "time.sleep"),
+        ("call", "step"),
+    ]
+    assert rows(found.launches, "module", "function", "paired_by", "call_start_ps", "start_ps") == [
+        ("jit_step", "step", "order", (start - 1) * MS, start * MS) for start in (50, 100)
+    ]
+
+
+def test_a_run_that_fits_two_calls_has_neither():
+    found = profile(threads([call(0, 1), call(2, 3), call(4, 5)], [ran(10, 20, 1), ran(20, 30, 2)]))
+    assert rows(found.launches, "paired_by", "call_start_ps") == [(None, None)] * 2
 
 
 def two_modules(*host, barriers=()):
@@ -211,12 +236,12 @@ def test_the_clock_offset_and_the_barrier_of_a_tpu():
     found = two_modules(threads(main), barriers=[at("barrier-cores", 40, 42)])
     assert found.clocks()["offset_ps"].to_list() == [3 * MS]
     assert causes(found) == {
-        ("input", "load_batch"): 15,
+        ("host", "load_batch"): 15,
         ("host", "tidy"): 5,
         ("other_devices", None): 2,
         ("in_program", None): 1,
     }
-    assert rows(found.idle_gaps(), "cause", "subject") == [("input", "load_batch"), ("in_program", None)]
+    assert rows(found.idle_gaps(), "cause", "subject") == [("host", "load_batch"), ("in_program", None)]
 
 
 @pytest.mark.parametrize("host", [[], [threads([at("train", 0, 60, step_num=1)])]])

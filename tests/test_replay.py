@@ -164,7 +164,7 @@ def test_a_host_that_waits_adds_its_time_and_one_that_runs_ahead_sets_the_pace()
     assert [predicted(each, name="dot") for each in (waiting, ahead)] == [105, 80]
     assert [predicted(each, without="host") for each in (waiting, ahead)] == [50, 50]
     assert rows(ahead.critical_path().filter(step=2), "cause", "name", "duration_ps") == [
-        ("input", "load_batch", 80 * MS)
+        ("host", "load_batch", 80 * MS)
     ]
 
 

@@ -46,9 +46,9 @@ def logs(tmp_path):
     ids=["convert", "map_profiles", "scan"],
 )
 def test_a_forking_pool_is_refused_before_any_work(call, logs):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        with pytest.raises(xf.UsageError, match=r'forks.*get_context\("spawn"\)'):
-            call(logs, pool)
+    refusal = pytest.raises(xf.UsageError, match=r'forks.*get_context\("spawn"\)')
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, refusal:
+        call(logs, pool)
     assert not (logs.parent / "store").exists()
 
 

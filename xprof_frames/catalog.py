@@ -9,6 +9,7 @@ from xprof_frames.directory import ANSWERS, answer_named
 from xprof_frames.hlo.edges import HLO_EDGES
 from xprof_frames.hlo.instructions import HLO
 from xprof_frames.store.statuses import CONVERSION, STORE_CHECK
+from xprof_frames.tables.host import host_events, launches
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.raw import events, structure
 from xprof_frames.tables.timeline import counters, timeline_tables
@@ -17,6 +18,8 @@ TABLES = [
     events.EVENTS,
     ops.OPS,
     timeline_tables.MODULE_RUNS,
+    host_events.HOST_EVENTS,
+    launches.LAUNCHES,
     transfers.TRANSFERS,
     timeline_tables.STATES,
     counters.COUNTERS,

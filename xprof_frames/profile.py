@@ -82,6 +82,28 @@ class Profile:
         return self._rows(timeline_tables.MODULE_RUNS, timeline_tables.module_run_rows)
 
     @property
+    def host_events(self) -> pl.LazyFrame:
+        """Every event on the hosts' threads, with its role for the device.
+
+        >>> xf.example("h100_gpt").host_events.filter(role="call").collect()["label"][0]
+        'train_step'
+        """
+        from xprof_frames.tables.host import host_events
+
+        return self._rows(host_events.HOST_EVENTS, host_events.table_rows)
+
+    @property
+    def launches(self) -> pl.LazyFrame:
+        """Every run of a program, with the call that started it.
+
+        >>> xf.example("h100_gpt").launches.select("module", "function", "paired_by").collect().row(0)
+        ('jit_train_step', 'train_step', 'ids')
+        """
+        from xprof_frames.tables.host import launches
+
+        return self._rows(launches.LAUNCHES, launches.table_rows)
+
+    @property
     def transfers(self) -> pl.LazyFrame:
         """Every collective and copy, from its start to its done.
 

@@ -4,11 +4,10 @@ import numpy as np
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.core import carried, event_data, layout
+from xprof_frames.core import carried, event_data, layout, roles
 from xprof_frames.core.names import COPY_KERNEL
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.support.arrays import Array
-from xprof_frames.tables.host import compile_spans
 
 
 @remembered
@@ -19,7 +18,7 @@ def trials(shard: Shard) -> Array:
     the trace carries.
     """
     kernels = layout.events_of(shard, "GPU", "ops")
-    if not len(kernels) or not (compiling := compile_spans.in_compiler(shard)).height:
+    if not len(kernels) or not (compiling := roles.spans(shard, "compile")).height:
         return np.empty(0, np.int64)
 
     def described(rows: Array) -> pl.DataFrame:
@@ -28,7 +27,6 @@ def trials(shard: Shard) -> Array:
 
     rows = event_data.on_threads(shard, "correlation_id")
     launches = described(rows).with_columns(line=shard.space.line_of(rows))
-    compiling = compiling.with_columns(line=shard.space.line_of(compiling["event_id"].to_numpy()))
     on_host, on_thread = (
         intervals.containing(launches, compiling, by)["event_id_right"].is_not_null()
         for by in ("host_key", "line")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from xprof_frames.backends import offloads
-from xprof_frames.backends.base import activity
 from xprof_frames.backends.base.backend import COLLECTIVE_FACTS, Backend
 from xprof_frames.core import event_data, layout, stat_columns
+from xprof_frames.core.names import OTHER
 from xprof_frames.core.shard import Shard
 from xprof_frames.support.errors import BadDataError
 
@@ -59,7 +59,7 @@ class XlaCommunication(Backend):
             if not (of_program := collectives.from_instruction(model.module.by_name[name], model.module)):
                 return of_text
             # A known kind stands: an all-reduce that is fused with a slice is a reduce-scatter.
-            return of_program if kind == activity.OTHER else of_program._replace(kind=kind)
+            return of_program if kind == OTHER else of_program._replace(kind=kind)
 
         def on_users_mesh(host: int, program_id: int | None, found: Collective) -> Collective:
             """XLA spells groups as lists, or over a mesh whose axes it makes up."""
@@ -101,9 +101,7 @@ class TpuCommunication(XlaCommunication):
         offloaded = definitions.join(
             typed, on=["plane_row", "program_id", "name"], how="semi", nulls_equal=True
         )
-        return pl.concat([found, offloaded.select("op", wraps=pl.lit(activity.OTHER))]).unique(
-            "op", keep="first"
-        )
+        return pl.concat([found, offloaded.select("op", wraps=pl.lit(OTHER))]).unique("op", keep="first")
 
     def barriers(self, shard: Shard) -> pl.DataFrame:
         lines = (pl.col("line") == "XLA TraceMe") & (pl.col("core_type") == self.core_type)
@@ -115,6 +113,3 @@ class TpuCommunication(XlaCommunication):
         rows = planes["plane_row"].to_numpy()
         details = stat_columns.column(shard.space.plane_stats, "core_details", rows, pl.Binary)
         return planes.select("plane_row", global_id=pl.Series(map(_global_id, details), dtype=pl.Int64))
-
-    def helper_waits(self, shard: Shard) -> pl.DataFrame:
-        return super().helper_waits(shard) if self.is_helper else offloads.waits(shard)

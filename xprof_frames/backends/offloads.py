@@ -8,11 +8,10 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.backends.base import chains
-from xprof_frames.core import devices, event_data, layout, stat_columns
+from xprof_frames.core import event_data, layout, stat_columns
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.intervals import sweep
 from xprof_frames.support.arrays import Array, Rows, first_alike, take
-from xprof_frames.tables.ops import ops, transfers
 
 KEY = ["host_key", "chip", "offload_core_id", "offload_start_id"]
 _IDS = {
@@ -20,7 +19,6 @@ _IDS = {
     "offload_start_id": "tc_offload_start_id",
     "index": "offload_execution_index",
 }
-_STRETCH = ["device_key", "start_ps", "end_ps"]
 _NO_TYPE = ["", "OFFLOAD_UNSPECIFIED"]
 
 
@@ -179,27 +177,3 @@ def typed(shard: Shard) -> pl.DataFrame:
         offload_type=event_data.stat(shard, "offload_type", rows, pl.String),
     )
     return found.filter(~pl.col("offload_type").is_in(_NO_TYPE))
-
-
-@remembered
-def waits(shard: Shard) -> pl.DataFrame:
-    """When TensorCores waited: during an offload's done, or during a launch while its execution ran."""
-    keyed = launches(shard)
-    on_sparse_core = pl.col("long_name").str.contains('async_execution_thread="sparsecore"', literal=True)
-    spelled = ops.timed_where(shard, on_sparse_core)["event_id"].cast(pl.Int64)
-    marked = pl.concat([keyed["launch_event_id"], typed(shard)["event_id"], spelled])
-    if not len(marked):
-        return ops.timed(shard).clear().select(_STRETCH)
-    is_marked = pl.col("event_id").cast(pl.Int64).is_in(marked.implode())
-    pairs = transfers.async_pairs(shard)
-    has_launch = pl.col("event_id").is_in(pairs.filter(is_marked)["done_event_id"].implode())
-    dones = ops.timed_where(shard, chains.IS_DONE).filter(is_marked | has_launch)
-    blocking = keyed.join(executions(shard), on="launch_event_id").filter(
-        ~pl.col("launch_event_id").is_in(pairs["event_id"].cast(pl.Int64).implode())
-    )
-    blocking = blocking.select(
-        devices.keys_of(shard, blocking),
-        start_ps=pl.max_horizontal("start_ps", "start_ps_right"),
-        end_ps=pl.min_horizontal("end_ps", "end_ps_right"),
-    )
-    return pl.concat([dones.select(_STRETCH), blocking.filter(pl.col("end_ps") > pl.col("start_ps"))])

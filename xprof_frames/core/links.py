@@ -1,19 +1,18 @@
 """Which event caused which, across threads and devices.
 
-Clocks disagree, so events are linked by their ids, or else by their order.
+Clocks disagree, so events are linked by their ids.
 """
 
 import numpy as np
 import polars as pl
 
-from xprof_frames.core import event_data, layout, stat_columns
+from xprof_frames.core import event_data, layout, roles, stat_columns
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.intervals import sweep
 from xprof_frames.support.arrays import Array, Rows, in_threads, ranges, run_starts, schema, subset
-from xprof_frames.tables.host import launch_order
 
-_KIND = pl.Enum(["launch", "context", "run", "order", "completion"])
-_SCHEMA = schema({"kind": _KIND, "from_event_id": pl.Int64, "to_event_id": pl.Int64})
+KIND = pl.Enum(["launch", "context", "run", "order", "completion"])
+_SCHEMA = schema({"kind": KIND, "from_event_id": pl.Int64, "to_event_id": pl.Int64})
 _REGION_START, _REGION_STOP = "ThreadpoolListener::StartRegion", "ThreadpoolListener::StopRegion"
 RUN_ID_BITS = 27  # a device keeps only this many of its host's run id
 _TPU_LAUNCH = 12  # the type of context whose ids hold across processes
@@ -42,7 +41,7 @@ def _pair(kind: str, causes: pl.DataFrame, effects: pl.DataFrame) -> pl.DataFram
             pl.concat([first, causes]), on="start_ps", by=keys, check_sortedness=False
         )
     return pairs.filter(pl.col("from_event_id") != pl.col("event_id")).select(
-        pl.lit(kind, _KIND).alias("kind"), "from_event_id", to_event_id="event_id"
+        pl.lit(kind, KIND).alias("kind"), "from_event_id", to_event_id="event_id"
     )
 
 
@@ -82,7 +81,7 @@ def _with_run_ids(shard: Shard) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFram
     on_host = on_host if len(on_device) else on_host[:0]
     low_bits = pl.col("id") % 2**RUN_ID_BITS
     named = _keyed(shard, on_host, id="run_id", ordinal="device_ordinal").with_columns(low_bits)
-    is_done = np.isin(on_host, event_data.named(shard, on_host, *launch_order.COMPLETIONS))
+    is_done = np.isin(on_host, roles.events_with(shard, "completion"))
     modules = _keyed(shard, on_device, id="run_id").with_columns(
         low_bits, ordinal=layout.ordinals(shard).gather(_plane_rows(shard, on_device))
     )
@@ -130,39 +129,36 @@ def _by_correlation(shard: Shard) -> pl.DataFrame:
     counts = np.diff(firsts, append=len(kernels))[paired]
     causes = np.repeat(pairs["from_event_id"].to_numpy(), counts)
     found = pl.DataFrame({"from_event_id": causes, "to_event_id": kernels[ranges(firsts[paired], counts)]})
-    return found.select(pl.lit("launch", _KIND).alias("kind"), pl.all())
+    return found.select(pl.lit("launch", KIND).alias("kind"), pl.all())
 
 
-def _by_ids(shard: Shard) -> pl.DataFrame:
-    contexts = _pair("context", _contexts(shard, "_p"), _contexts(shard, "_c"))
-    return pl.concat([_by_correlation(shard), contexts, *_by_run_id(shard)])
-
-
-@remembered
-def by_order(shard: Shard) -> pl.DataFrame:
-    """`launch_order.pairs` for the devices that have no link by an id.
-
-    A device is also left out if it and its host have run ids that never match: those launches are of other
-    runs.
-    """
-    rows, (enqueues, _, numbered) = _main_modules(shard), _with_run_ids(shard)
-    linked = _by_ids(shard)["to_event_id"] if len(rows) else numbered["event_id"].clear()
-    told = pl.concat([linked, numbered.join(enqueues, on="host_key", how="semi")["event_id"]])
-    planes = _plane_rows(shard, rows)
-    return launch_order.pairs(shard, pl.Series(rows[~np.isin(planes, planes[np.isin(rows, told)])]))
+def numbered_runs(shard: Shard) -> pl.Series:
+    """The devices' events that have a run id, on the hosts whose launches have some too."""
+    enqueues, _, numbered = _with_run_ids(shard)
+    return numbered.join(enqueues, on="host_key", how="semi")["event_id"]
 
 
 @remembered
 def links(shard: Shard) -> pl.DataFrame:
     """Every link, as `kind`, `from_event_id` and `to_event_id`. An event has at most one cause."""
-    ordered = by_order(shard).drop_nulls("call_event_id")
-    ordered = ordered.select(
-        kind=pl.lit("order", _KIND), from_event_id="call_event_id", to_event_id="event_id"
-    )
-    found = pl.concat([_by_ids(shard), ordered, completions(shard)])
+    stats, parts = shard.space.event_stats, [_SCHEMA.to_frame()]
+    if "correlation_id" in stats:
+        parts.append(_by_correlation(shard))
+    if "_c" in stats:
+        parts.append(_pair("context", _contexts(shard, "_p"), _contexts(shard, "_c")))
+    if "run_id" in stats:
+        parts += [*_by_run_id(shard), completions(shard)]
+    pairs = pl.concat(parts)
     first = np.full(len(shard.space.events), -1, np.int32)
-    first[found["to_event_id"].to_numpy()[::-1]] = np.arange(found.height, dtype=np.int32)[::-1]
-    return found[first[first >= 0]]
+    first[pairs["to_event_id"].to_numpy()[::-1]] = np.arange(pairs.height, dtype=np.int32)[::-1]
+    return pairs[first[first >= 0]]
+
+
+def causes(shard: Shard) -> Array:
+    """Per event, the event that caused it, or -1."""
+    result = np.full(len(shard.space.events), -1, np.int32)
+    result[links(shard)["to_event_id"].to_numpy()] = links(shard)["from_event_id"].to_numpy()
+    return result
 
 
 @remembered
@@ -204,9 +200,16 @@ def led_by(shard: Shard, marked: Array) -> tuple[Array, Array]:
     """
     children, holders = _thread_parents(shard)
     causes, effects = (links(shard)[name].to_numpy() for name in ("from_event_id", "to_event_id"))
-    # Most device events have neither a parent nor a link, and are left out of the search.
+    # Kernels cause nothing, and other device events mostly have no link. Both are left out of the search.
+    is_kernel = (links(shard)["kind"] == "launch").to_numpy()
+    launched, kernels, causes, effects = (
+        causes[is_kernel],
+        effects[is_kernel],
+        causes[~is_kernel],
+        effects[~is_kernel],
+    )
     takes_part = np.zeros(len(shard.space.events), bool)
-    for others in (children, holders, causes, effects, marked):
+    for others in (children, holders, causes, effects, marked, launched):
         takes_part[others] = True
     rows = np.flatnonzero(takes_part)
     position = np.empty(len(takes_part), np.uint32)  # read only where it is set
@@ -223,7 +226,9 @@ def led_by(shard: Shard, marked: Array) -> tuple[Array, Array]:
     for parents in (nested, linked):
         via = sweep.nearest_marked(parents, found >= 0)
         found = np.where(via < 0, -1, found[via])
-    return rows[found >= 0], rows[found[found >= 0]]
+    is_free = ~takes_part[kernels]
+    led, found = np.append(rows, kernels[is_free]), np.append(found, found[position[launched[is_free]]])
+    return led[found >= 0], rows[found[found >= 0]]
 
 
 def nearest_cause(shard: Shard, marked: Array) -> Array:

@@ -12,6 +12,8 @@ COPY_KERNEL = r"(?i)^(memcpy|Copy(Host|Device)To|__amd_rocclr_copy)"
 FILL_KERNEL = r"(?i)^(memset|__amd_rocclr_fill)"
 
 # A name comes before the shorter ones that it holds, so that the first match is the right one.
+OTHER, POINT_TO_POINT = "other", "send-recv"  # kinds of collectives, beside `COLLECTIVES`
+SLICES = ("copy", "slice", "dynamic-slice", "dynamic-update-slice")  # run async, these are DMAs
 COLLECTIVES = (
     "ragged-all-to-all",
     "all-to-all",

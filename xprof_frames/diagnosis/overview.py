@@ -3,7 +3,7 @@
 import polars as pl
 
 from xprof_frames.answers.costs import runs, utilization
-from xprof_frames.answers.idle.idle_rules import CAUSES
+from xprof_frames.answers.idle.idle_stretches import CAUSES
 from xprof_frames.answers.memory import largest_program, memory
 from xprof_frames.answers.timeline import compilations, completeness, steps
 from xprof_frames.backends.base import hardware

@@ -9,7 +9,7 @@ import polars as pl
 from xprof_frames.answers.compare import run_labels, trend
 from xprof_frames.answers.costs import op_metrics, runs
 from xprof_frames.answers.idle import idle
-from xprof_frames.answers.idle.idle_rules import CAUSES
+from xprof_frames.answers.idle.idle_stretches import CAUSES
 from xprof_frames.answers.memory import largest_program
 from xprof_frames.answers.timeline import completeness
 from xprof_frames.backends.base.backend import is_helper

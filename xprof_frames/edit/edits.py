@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.backends.gpu_graphs import GRAPH
-from xprof_frames.core import checks, event_data, layout, links, stat_columns
+from xprof_frames.core import checks, event_data, layout, stat_columns
 from xprof_frames.core.host import Host
 from xprof_frames.core.shard import Shard
 from xprof_frames.core.stat_columns import stat_from
@@ -16,6 +16,7 @@ from xprof_frames.formats.space import Kind, Problem, Space, Stat, Stats, join_s
 from xprof_frames.intervals import sweep
 from xprof_frames.support.arrays import Array, row_numbers
 from xprof_frames.support.errors import UsageError, expect, require
+from xprof_frames.tables.host import launches
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.raw import events
 from xprof_frames.tables.timeline import losses
@@ -139,7 +140,7 @@ def _without_negative_lines(space: Space) -> Space:
 
 def with_flows(shard: Shard) -> Host:
     """`flow` stats as XProf draws them: 2 bits of direction, then an id that linked events share."""
-    pairs = links.links(shard)
+    pairs = launches.all_links(shard)
     causes, effects = pairs["from_event_id"].to_numpy(), pairs["to_event_id"].to_numpy()
     directions, parents = np.zeros(len(shard.space.events), np.uint64), np.full(len(shard.space.events), -1)
     directions[causes] |= np.uint64(_FLOW_OUT)

@@ -5,8 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from xprof_frames.backends.base.activity import OTHER, SLICES
-from xprof_frames.core.names import COLLECTIVES
+from xprof_frames.core.names import COLLECTIVES, OTHER, SLICES
 from xprof_frames.hlo.syntax import replica_groups, text
 from xprof_frames.hlo.syntax.attributes import attributes_of, mesh_text
 from xprof_frames.hlo.syntax.module import Instruction, Module

@@ -16,8 +16,9 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.intervals import sweep
-from xprof_frames.support.arrays import Array, nullable, take_frame
+from xprof_frames.support.arrays import Array, nullable, ranges, take_frame
 from xprof_frames.support.errors import UsageError, require
+from xprof_frames.support.frames import having
 
 __all__ = ["containing", "covered", "gaps", "intersect", "nest", "overlapping", "subtract", "union"]
 
@@ -38,10 +39,11 @@ def nest(frame: _Frame, by: _By = (), *, start: str = "start_ps", end: str = "en
     (spans,) = _Columns(by, start, end).place(frame)
     parents = sweep.parents(spans.starts, spans.ends)
     durations = spans.frame[end].cast(pl.Int64) - spans.frame[start].cast(pl.Int64)
-    return spans.frame.with_columns(
-        depth=sweep.depths(parents),
+    return having(
+        spans.frame,
+        depth=pl.Series(sweep.depths(parents)),
         parent_row=nullable(parents, parents >= 0),
-        self_time_ps=sweep.self_times(parents, durations.to_numpy()),
+        self_time_ps=pl.Series(sweep.self_times(parents, durations.to_numpy())),
     )
 
 
@@ -82,16 +84,17 @@ def overlapping(
     # An instant of `frame` at the very start of another interval is missed by the half-open search.
     instants = np.flatnonzero(left.starts == left.ends)
     lasting = np.flatnonzero(right.starts < right.ends)
-    ties = pl.DataFrame({"row": instants, "at": left.starts[instants]}).join(
-        pl.DataFrame({"other": lasting, "at": right.starts[lasting]}), on="at"
-    )
-    rows, others = np.append(rows, ties["row"].to_numpy()), np.append(others, ties["other"].to_numpy())
+    if len(instants):
+        ties = pl.DataFrame({"row": instants, "at": left.starts[instants]}).join(
+            pl.DataFrame({"other": lasting, "at": right.starts[lasting]}), on="at"
+        )
+        rows, others = np.append(rows, ties["row"].to_numpy()), np.append(others, ties["other"].to_numpy())
     order = np.lexsort((others, rows))
     rows, others = rows[order], others[order]
     shared_starts = np.maximum(left.real_starts[rows], right.real_starts[others])
     shared_ends = np.minimum(left.real_ends[rows], right.real_ends[others])
     pairs = columns.beside(left.frame[rows], right.frame[others])
-    return pairs.with_columns(overlap_ps=shared_ends - shared_starts)
+    return having(pairs, overlap_ps=pl.Series(shared_ends - shared_starts))
 
 
 def union(frame: _Frame, by: _By = (), *, start: str = "start_ps", end: str = "end_ps") -> pl.DataFrame:
@@ -104,7 +107,7 @@ def union(frame: _Frame, by: _By = (), *, start: str = "start_ps", end: str = "e
     columns = _Columns(by, start, end)
     (spans,) = columns.place(frame)
     first, last = sweep.islands(spans.starts, spans.ends)
-    return columns.stretches(spans.frame.select(*columns.by, start)[first], spans.frame[end].gather(last))
+    return columns.stretches(spans.frame[[*columns.by, start]][first], spans.frame[end][last])
 
 
 def gaps(
@@ -152,9 +155,8 @@ def covered(
         total[inside] -= right.real_ends[begun[inside] - 1] - real[inside]
         return np.asarray(total)
 
-    return left.frame.with_columns(
-        covered_ps=until(left.ends, left.real_ends) - until(left.starts, left.real_starts)
-    )
+    lengths = until(left.ends, left.real_ends) - until(left.starts, left.real_starts)
+    return having(left.frame, covered_ps=pl.Series(lengths))
 
 
 def intersect(
@@ -192,8 +194,43 @@ def subtract(
         starts = np.where(is_cut, right.real_ends[before], starts)
         is_cut = (holes == after) & (right.starts[after] < left.ends[rows])
         ends = np.where(is_cut, right.real_starts[after], ends)
-    keys = left.frame.select(*columns.by, start)[left.rows[rows]]
-    return columns.stretches(keys.with_columns(pl.Series(start, starts)), pl.Series(ends))
+    keys = left.frame[[*columns.by, start]][left.rows[rows]]
+    return columns.stretches(having(keys, pl.Series(start, starts)), pl.Series(ends))
+
+
+def outermost(frame: pl.DataFrame, by: _By) -> pl.DataFrame:
+    """The rows that no other contains, in order. One that overlaps an earlier one starts at its end."""
+    (spans,) = _Columns(by, "start_ps", "end_ps").place(frame)
+    order = np.lexsort((-spans.ends, spans.starts))
+    ends = spans.ends[order]
+    kept = order[np.diff(np.maximum.accumulate(ends), prepend=ends[:1] - 1) > 0]
+    overlaps = np.flatnonzero(spans.ends[kept[:-1]] > spans.starts[kept[1:]])
+    starts = spans.real_starts[kept]
+    starts[overlaps + 1] = spans.real_ends[kept[overlaps]]
+    return having(frame[kept], start_ps=pl.Series(starts))
+
+
+def topmost(by: str, *stacks: pl.LazyFrame) -> pl.LazyFrame:
+    """Cut the first stack's time into disjoint pieces, in order. Each has the columns of every stack's first
+    row that covers it, or nulls.
+    """
+    spans = [each.filter(pl.col("end_ps") > pl.col("start_ps")) for each in stacks]
+    frames = pl.collect_all(spans, engine="in-memory")
+    placed = _Columns(by, "start_ps", "end_ps").place(*frames)
+    edges, firsts = np.unique(
+        np.concatenate([np.append(each.starts, each.ends) for each in placed]), return_index=True
+    )
+    times = np.concatenate([np.append(each.real_starts, each.real_ends) for each in placed])[firsts]
+    tops = []
+    for each in placed:
+        low, high = np.searchsorted(edges, each.starts), np.searchsorted(edges, each.ends)
+        tops.append(np.full(len(edges), len(low)))
+        np.minimum.at(tops[-1], ranges(low, high - low), np.repeat(np.arange(len(low)), high - low))
+    pieces = np.flatnonzero(tops[0] < frames[0].height)
+    columns = {"start_ps": pl.Series(times[pieces]), "end_ps": pl.Series(times[pieces + 1])}
+    for frame, top in zip(frames, tops, strict=True):
+        columns = take_frame(frame, np.where(top < frame.height, top, -1)[pieces]).to_dict() | columns
+    return pl.DataFrame(columns).lazy()
 
 
 @dataclass(frozen=True)
@@ -247,7 +284,9 @@ class _Columns:
         """Per row of all frames, a number that rises with its keys."""
         if not (count := sum(frame.height for frame in frames)) or not self.by:
             return np.zeros(count, np.uint8)
-        keys = pl.concat([frame[self.by] for frame in frames], how="vertical_relaxed")
+        parts = [frame[self.by] for frame in frames]
+        are_alike = all(each.schema == parts[0].schema for each in parts)
+        keys = pl.concat(parts, how="vertical" if are_alike else "vertical_relaxed")
         if keys.width == 1 and keys.dtypes[0] in (pl.UInt32, pl.Int64) and not keys.to_series().has_nulls():
             numbers = keys.to_series().to_numpy()
             if numbers.min() >= 0 and numbers.max() < 2**20:
@@ -267,14 +306,17 @@ class _Columns:
 
     def beside(self, left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:
         """Two frames side by side, with the keys once and a suffix on the right one's clashing names."""
-        right, suffix = right.drop(self.by), "_right"
-        clashing, taken = set(left.columns) & set(right.columns), {*left.columns, *right.columns}
+        added, suffix = [each for each in right if each.name not in self.by], "_right"
+        names = {each.name for each in added}
+        clashing, taken = names & set(left.columns), {*left.columns, *names}
         while any(name + suffix in taken for name in clashing):  # the left may be an earlier result
             suffix += "_right"
-        return left.hstack(right.rename({name: name + suffix for name in clashing}))
+        return left.hstack(
+            [each.alias(each.name + suffix) if each.name in clashing else each for each in added]
+        )
 
     def stretches(self, openings: pl.DataFrame, ends: pl.Series) -> pl.DataFrame:
         """A result from keys and starts, and their ends. Stretches of no length are dropped."""
         starts, ends = openings[self.start].cast(pl.Int64), ends.cast(pl.Int64).alias(self.end)
-        found = openings.select(*self.by, starts, ends, duration_ps=ends - starts)
-        return found if (lasts := ends > starts).all() else found.filter(lasts)
+        spans = having(openings, starts, ends, duration_ps=ends - starts)
+        return spans if (lasts := ends > starts).all() else spans.filter(lasts)

@@ -3,9 +3,9 @@
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.backends.base.activity import POINT_TO_POINT
 from xprof_frames.core import devices, event_data
 from xprof_frames.core.layout import BACKENDS
+from xprof_frames.core.names import POINT_TO_POINT
 from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.tables.host import module_runs
 from xprof_frames.tables.ops import ops, transfers

@@ -4,7 +4,7 @@ import polars as pl
 
 from xprof_frames.answers.compare import diff_pairs
 from xprof_frames.answers.compare.diff import DIFF
-from xprof_frames.answers.idle.idle_rules import CAUSES
+from xprof_frames.answers.idle.idle_stretches import CAUSES
 from xprof_frames.support.errors import UsageError
 
 _NAMES = {

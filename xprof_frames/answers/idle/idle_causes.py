@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from xprof_frames.answers.idle import idle_rules, idle_stretches
+from xprof_frames.answers.idle import idle_stretches
 from xprof_frames.core import devices
 from xprof_frames.core.running.answer import Answer, Flag
 from xprof_frames.core.running.runner import Combined, PerShard, Plan, summed
@@ -18,7 +18,7 @@ IDLE_CAUSES = Table(
     "idle_causes",
     "cause and subject of the main cores' idle time, most time first in each run",
     "run",
-    cause=text(", ".join(f"`{each}`" for each in idle_rules.CAUSES) + ". See [idle time](idle.md)."),
+    cause=text(", ".join(f"`{each}`" for each in idle_stretches.CAUSES) + ". See [idle time](idle.md)."),
     subject=text("The user's annotation or function; for `compile`, the compiled function."),
     time_ps=integer("Summed over devices. A device's causes add up to its `idle_ps` in `overlap`."),
     share=real("That over the total time of the run's devices, or of those of the row's host or device."),

@@ -6,10 +6,11 @@ Times are those of the ops' clock, and no filter changes them.
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.answers.idle import idle_stretches
+from xprof_frames.answers.idle import host_activity, idle_stretches
 from xprof_frames.core import devices, event_data
 from xprof_frames.core.shard import Shard, remembered
-from xprof_frames.tables.host import clocks, host_roles, launch_threads, module_runs
+from xprof_frames.tables.host import clocks, host_events, module_runs
+from xprof_frames.tables.host.launches import launches as all_launches
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.steps import step_annotations
 from xprof_frames.tables.timeline import states
@@ -44,12 +45,9 @@ def between_programs(shard: Shard) -> pl.DataFrame:
 @remembered
 def launches(shard: Shard) -> pl.DataFrame:
     """The `start_ps` and `launch_ps` of each program that the trace ties to its launch."""
-    runs = module_runs.module_runs(shard).with_columns(clocks.launches_of_runs(shard)["launch_event_id"])
-    runs = runs.drop_nulls("launch_event_id").join(
-        main_cores(shard).select("device_key", "lead", "shift"), on="device_key"
-    )
-    launched = event_data.recorded_starts(shard, runs["launch_event_id"])
-    return runs.select("device_key", _START - pl.col("lead"), launch_ps=launched - pl.col("shift"))
+    cores = main_cores(shard).select("device_key", "lead", "shift")
+    runs = all_launches(shard).drop_nulls("launch_ps").join(cores, on="device_key")
+    return runs.select("device_key", _START - pl.col("lead"), pl.col("launch_ps") - pl.col("shift"))
 
 
 def host_waits(shard: Shard) -> pl.DataFrame:
@@ -57,26 +55,22 @@ def host_waits(shard: Shard) -> pl.DataFrame:
     runs = module_runs.module_runs(shard)
     end = _END + clocks.offsets(shard)["offset_ps"].gather(runs["device_key"]).fill_null(0)
     ends = runs.select("host_key", start_ps=end - 1, end_ps=end)
-    calls = launch_threads.calls(shard).select("host_key", *_SPAN)
+    calls = host_events.calls(shard).select("host_key", *_SPAN)
     held = intervals.covered(calls, ends, "host_key").filter(pl.col("covered_ps") > 0)
-    waits = _on_launching_lines(shard).filter(pl.col("role").is_in(launch_threads.WAITS))
+    waits = _on_launching_lines(shard).filter(pl.col("role").is_in(host_events.WAITS))
     return pl.concat(each.select("host_key", *_SPAN) for each in (held, waits))
 
 
 @remembered
 def _on_launching_lines(shard: Shard) -> pl.DataFrame:
-    lines = pl.concat(
-        each["line"] for each in (launch_threads.calls(shard), launch_threads.main_lines(shard))
-    )
-    return host_roles.with_roles(shard).filter(pl.col("line").is_in(lines.unique().implode()))
+    lines = pl.concat(each["line"] for each in (host_events.calls(shard), host_activity.main_lines(shard)))
+    return host_events.with_roles(shard).filter(pl.col("line").is_in(lines.unique().implode()))
 
 
 def host_work(shard: Shard) -> pl.DataFrame:
     """The events of launching threads that are no step and launch nothing, by the host's clock."""
     found = _on_launching_lines(shard).join(step_annotations.annotations(shard), on="event_id", how="anti")
-    return (
-        intervals.covered(found, launch_threads.calls(shard), "line").filter(covered_ps=0).drop("covered_ps")
-    )
+    return intervals.covered(found, host_events.calls(shard), "line").filter(covered_ps=0).drop("covered_ps")
 
 
 def _whole_gaps(shard: Shard) -> pl.DataFrame:
@@ -87,20 +81,12 @@ def _whole_gaps(shard: Shard) -> pl.DataFrame:
         .filter(~pl.col("is_barrier"))
         .group_by("gap")
         .agg(
-            pl.col("device_key", "start_ps").first(),
+            pl.col("device_key", "start_ps", "shift").first(),
             _END.last(),
             cause.get(length.arg_max()),
             name=pl.col("subject").get(length.arg_max()),
             has_host_cause=cause.is_in(_HOST_CAUSES).any() | (cause == "unknown").all(),
             unknown_ps=length.filter(cause == "unknown").sum(),
-        )
-        .sort("end_ps")
-        .join_asof(
-            idle_stretches.shifts(shard),
-            on="end_ps",
-            by="device_key",
-            strategy="forward",
-            check_sortedness=False,
         )
     )
     return devices.described(shard, found.sort("device_key", "start_ps"), "host_key")
@@ -129,7 +115,7 @@ def gaps(shard: Shard) -> pl.DataFrame:
     found = _whole_gaps(shard)
     on_host = found.select("host_key", pl.col(_SPAN) + pl.col("shift"))
     just_before = on_host.with_columns(end_ps=_START, start_ps=_START - 1)
-    call_starts = launch_threads.calls(shard).select("host_key", "start_ps", end_ps=_START + 1)
+    call_starts = host_events.calls(shard).select("host_key", "start_ps", end_ps=_START + 1)
     found = found.with_columns(
         shows_wait=touches(just_before, host_waits(shard)),
         shows_work=touches(just_before, host_work(shard)),

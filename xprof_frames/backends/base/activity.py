@@ -4,14 +4,12 @@ import polars as pl
 
 from xprof_frames.backends.base import chains
 from xprof_frames.core.layout import BACKENDS
-from xprof_frames.core.names import COLLECTIVES
+from xprof_frames.core.names import COLLECTIVES, OTHER, POINT_TO_POINT, SLICES
 from xprof_frames.core.schema import DType
 from xprof_frames.core.shard import Shard
 
 # The column that this adds to definitions. It is filled only when asked for, since that may parse a program.
 COLUMNS: dict[str, DType] = {"moves": pl.String}
-OTHER, POINT_TO_POINT = "other", "send-recv"  # kinds of collectives, beside `COLLECTIVES`
-SLICES = ("copy", "slice", "dynamic-slice", "dynamic-update-slice")  # run async, these are DMAs
 MAY_WRAP = "^async-|^custom fusion$|(send|recv)(-done)?$"  # categories that leave open what an op does
 
 _NAME, _CATEGORY, _TEXT, _KERNEL, _WRAPS = map(pl.col, ("name", "category", "long_name", "kernel", "wraps"))

@@ -52,10 +52,6 @@ class Backend:
         """For ops that hide a transfer, their `op` and what each `wraps`: a kind of collective, or `copy`."""
         return definitions.clear().select("op", wraps=pl.lit(None, pl.String))
 
-    def helper_waits(self, shard: Shard) -> pl.DataFrame:
-        """The `device_key`, `start_ps` and `end_ps` of each time that a core waits for its helper cores."""
-        return pl.DataFrame(schema={"device_key": pl.UInt32, "start_ps": pl.Int64, "end_ps": pl.Int64})
-
     def barriers(self, shard: Shard) -> pl.DataFrame:
         """The `event_data.spans` in which a device waits for the others before it starts a collective."""
         return event_data.spans(shard, np.empty(0, np.int64))

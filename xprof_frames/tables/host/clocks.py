@@ -7,10 +7,12 @@ clock, so `on_host` places them by their events.
 
 import polars as pl
 
-from xprof_frames.core import devices, event_data, layout, links
+from xprof_frames.core import devices, event_data, layout, links, roles
 from xprof_frames.core.shard import Shard, remembered
-from xprof_frames.tables.host import module_runs
-from xprof_frames.tables.host.launch_order import COMPLETIONS, LATENCY_PS, MOST_SKEW_PS
+from xprof_frames.support.arrays import run_starts
+from xprof_frames.support.frames import computed, having
+from xprof_frames.tables.host import launches
+from xprof_frames.tables.host.pairing import LATENCY_PS, MOST_SKEW_PS
 
 
 @remembered
@@ -19,55 +21,50 @@ def _line_devices(shard: Shard) -> pl.Series:
     return devices.keys_of(shard, layout.lines(shard))
 
 
-@remembered
-def launches(shard: Shard) -> pl.DataFrame:
-    """Each device event that a host event launched: `event_id`, `launch_event_id` and the link's `kind`."""
-    found, lines = links.links(shard), layout.lines(shard)
-    causes, effects = (
-        shard.space.line_of(found[name].to_numpy()) for name in ("from_event_id", "to_event_id")
-    )
-    is_launch = (lines["plane_kind"] == "host").gather(causes) & lines["device"].is_not_null().gather(effects)
-    return found.filter(is_launch).select("kind", event_id="to_event_id", launch_event_id="from_event_id")
-
-
-@remembered
-def launches_of_runs(shard: Shard) -> pl.DataFrame:
-    """For each `module_run`, the `launch_event_id` of its first event that has a launch, or null."""
-    launched = module_runs.module_events(shard).join(launches(shard), on="event_id")
-    runs = module_runs.module_runs(shard).select("module_run", *module_runs.RUN_KEY)
-    firsts = launched.sort("start_ps", "event_id").unique(module_runs.RUN_KEY, keep="first")
-    found = runs.join(firsts, on=module_runs.RUN_KEY, how="left", nulls_equal=True, maintain_order="left")
-    return found.select("module_run", "launch_event_id")
-
-
 def _sightings(shard: Shard) -> pl.DataFrame:
     """Device events with the host's time of their `launch_ps` or `completion_ps`.
 
     `by_order` is true where no id links the two.
     """
-    launched = launches(shard).filter(pl.col("kind") != "order")
+    linked, lines = links.links(shard), layout.lines(shard)
+    # Of the kernels of one launch, the first bounds the offset most closely.
+    causes, effects = linked["from_event_id"].to_numpy(), linked["to_event_id"].to_numpy()
+    linked = linked[run_starts(causes, shard.space.line_of(effects), linked["kind"].to_physical().to_numpy())]
+    causes, effects = (
+        shard.space.line_of(linked[name].to_numpy()) for name in ("from_event_id", "to_event_id")
+    )
+    starts = {name: event_data.recorded_starts(shard, linked[f"{name}_event_id"]) for name in ("from", "to")}
+    pairs = having(linked, launch_ps=starts["from"], completion_ps=starts["to"]).lazy()
+    launched = pairs.filter(
+        (lines["plane_kind"] == "host")[causes], pl.lit(lines["device"][effects]).is_not_null()
+    )
     # A completion either has the run's id, or was caused by the same launch as the run.
-    done = links.links(shard).join(
-        event_data.thread_events(shard, *COMPLETIONS), left_on="to_event_id", right_on="event_id", how="semi"
+    done = (
+        links.links(shard)
+        .lazy()
+        .join(roles.spans(shard, "completion").lazy(), left_on="to_event_id", right_on="event_id")
     )
-    siblings = done.join(launched.filter(kind="context"), left_on="from_event_id", right_on="launch_event_id")
-    named = links.completions(shard).rename({"from_event_id": "event_id"})
-    done = pl.concat(each.select("event_id", "to_event_id") for each in (named, siblings)).unique()
-    launch_starts = event_data.recorded_starts(shard, launched["launch_event_id"])
-    completion_starts = event_data.recorded_starts(shard, done["to_event_id"])
-    found = pl.concat(
-        [
-            launched.select("event_id", launch_ps=launch_starts),
-            done.select("event_id", completion_ps=completion_starts),
-            links.by_order(shard).with_columns(by_order=True),
-        ],
-        how="diagonal",
+    siblings = done.join(launched.filter(kind="context"), on="from_event_id").select(
+        "to_event_id", "start_ps", event_id="to_event_id_right"
     )
-    found = found.filter(~shard.space.events.aggregated[found["event_id"].to_numpy()])
-    rows = found["event_id"].to_numpy()
-    starts, durations = layout.own_times(shard, rows)
-    keys = _line_devices(shard).gather(shard.space.line_of(rows))
-    return found.with_columns(keys, start_ps=starts, end_ps=starts + durations)
+    by_id = links.completions(shard)
+    named = by_id.lazy().select(
+        "to_event_id", event_data.recorded_starts(shard, by_id["to_event_id"]), event_id="from_event_id"
+    )
+    ordered = launches.launches(shard).lazy().filter("is_serial", pl.col("launch_event_id").is_null())
+    parts = [
+        launched.select("launch_ps", event_id="to_event_id"),
+        pl.concat([named, siblings]).unique().select("event_id", completion_ps="start_ps"),
+        ordered.filter(pl.any_horizontal(pl.col("launch_ps", "completion_ps").is_not_null())).select(
+            "event_id", "launch_ps", "completion_ps", by_order=True
+        ),
+    ]
+    seen = computed(pl.concat(parts, how="diagonal"))
+    seen = seen.filter(~shard.space.events.aggregated[seen["event_id"].to_numpy()])
+    rows = seen["event_id"].to_numpy()
+    starts_ps, durations = layout.own_times(shard, rows)
+    keys = _line_devices(shard)[shard.space.line_of(rows)]
+    return having(seen, keys, start_ps=pl.Series(starts_ps), end_ps=pl.Series(starts_ps + durations))
 
 
 def _without_cut_off_parts(shard: Shard, seen: pl.DataFrame) -> pl.DataFrame:

@@ -3,7 +3,7 @@
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.core import event_data, layout
+from xprof_frames.core import event_data, layout, roles
 from xprof_frames.core.shard import Shard
 
 # Events that start with `$` are frames of JAX's Python tracer.
@@ -14,12 +14,11 @@ _COMPILING = {
     "lowering": r"lower_((sharding|mesh)_computation|(parallel|xla)_callable)",
 }
 _AROUND = {
-    "call": r"(PjitFunction|JaxCompiledFunction)\(.*\)",
-    "launch": r"ExecuteReplicated\.__call__|\w+Executable(::|_)Execute\w*",
     "lowering_frame": r"\$\w+\.py:\d+ (jit_lower|lower_sharding_computation)",
     "graph": r"__inference_.+_\d+",
 }
 _START, _END, _NAME = pl.col("start_ps"), pl.col("end_ps"), pl.col("name")
+_THREAD = ["host_key", "thread"]
 _SPAN = ["host_key", "thread", "event_id", "start_ps", "end_ps"]
 # A real lowering, and a load from the persistent cache, take at least this. Hits in memory take far less.
 _LEAST_LOWERING_PS, _LEAST_LOADING_PS = 10**9, 5 * 10**8
@@ -47,9 +46,16 @@ def _events(shard: Shard, patterns: dict[str, str]) -> pl.DataFrame:
     return _with_threads(shard, event_data.thread_events(shard, *wanted)).with_columns(role=role)
 
 
-def in_compiler(shard: Shard) -> pl.DataFrame:
-    """The events in which XLA compiles. They may nest."""
-    return _events(shard, {name: _COMPILING[name] for name in ("backend", "xla")})
+def _launching(shard: Shard) -> pl.DataFrame:
+    """JAX's calls and the runtime's launches, in the form of `_events`."""
+    rows = roles.events_with(shard, "call", "execute")
+    events = _with_threads(
+        shard, event_data.spans(shard, rows).with_columns(event_data.stored_names(shard, rows))
+    )
+    events = events.with_columns(
+        role=roles.of_entries(shard)[shard.space.events.metadata[rows]].cast(pl.String)
+    )
+    return events.filter((pl.col("role") == "execute") | _NAME.str.contains("Function(", literal=True))
 
 
 def _with_threads(shard: Shard, spans: pl.DataFrame) -> pl.DataFrame:
@@ -74,20 +80,14 @@ def _holds(outer: pl.DataFrame, inner: pl.DataFrame) -> pl.Expr:
     return pl.col("event_id").is_in(_around(inner, outer)["event_id_right"].drop_nulls().implode())
 
 
-def _outermost(spans: pl.DataFrame, *by: str) -> pl.DataFrame:
-    """The spans that no other of their group contains, in order of time."""
-    ordered = spans.sort(_START, -_END, "event_id")
-    return ordered.filter((_END.cum_max().shift() < _END).over(by).fill_null(True))
-
-
 def _calls(shard: Shard, events: pl.DataFrame) -> pl.DataFrame:
     """The calls of compiled functions, by `name`.
 
     `has_run` is false for a call that was only traced. `is_of_compiled` marks the call of a function that
     was compiled ahead of time.
     """
-    calls, launches = events.filter(role="call"), events.filter(role="launch")
-    is_outermost = pl.col("event_id").is_in(_outermost(calls, "host_key", "thread")["event_id"].implode())
+    calls, launches = events.filter(role="call"), events.filter(role="execute")
+    is_outermost = pl.col("event_id").is_in(intervals.outermost(calls, _THREAD)["event_id"].implode())
     shows_launches = pl.col("host_key").is_in(launches["host_key"].unique().implode())
     of_jax = calls.select(
         *_SPAN,
@@ -110,7 +110,7 @@ def _recorded(events: pl.DataFrame) -> pl.DataFrame:
     lookups, backends = events.filter(role="lookup"), events.filter(role="backend")
     outcome = pl.when(_holds(lookups, backends)).then(pl.lit("compiled")).otherwise(pl.lit("cache_hit"))
     of_jax = pl.concat([lookups, backends])
-    of_xla = _outermost(_outside(events.filter(role="xla"), of_jax, any_thread=True), "host_key")
+    of_xla = intervals.outermost(_outside(events.filter(role="xla"), of_jax, any_thread=True), "host_key")
     # TensorFlow has no event around XLA's passes, but they are the first thing that its function's op does.
     of_xla = _around(of_xla, events.filter(role="graph"))
     is_first = pl.col("event_id_right").is_first_distinct() & pl.col("event_id_right").is_not_null()
@@ -132,7 +132,7 @@ def _unrecorded(events: pl.DataFrame, calls: pl.DataFrame, recorded: pl.DataFram
     )
     following = pl.concat(
         each.select("host_key", "thread", next_ps="start_ps", is_launch=is_launch)
-        for each, is_launch in ((events.filter(role="launch"), True), (recorded, False))
+        for each, is_launch in ((events.filter(role="execute"), True), (recorded, False))
     )
     found = (
         _around(lowerings, calls)
@@ -184,7 +184,7 @@ def _totals(found: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
     )
     # Ahead of time, lowering is a call of its own, and other work may lie between it and compiling.
     lowerings = events.filter(pl.col("role").is_in(["lowering", "lowering_frame"]))
-    lowerings = _outermost(lowerings, "host_key", "thread").sort("end_ps")
+    lowerings = intervals.outermost(lowerings, _THREAD).sort("end_ps")
     apart = (
         lowerings.select("host_key", "thread", "start_ps", "end_ps")
         .join_asof(
@@ -210,7 +210,7 @@ def find(shard: Shard) -> tuple[pl.DataFrame, pl.DataFrame] | None:
     """
     if not (compiling := _events(shard, _COMPILING)).height:
         return None
-    events = pl.concat([compiling, _events(shard, _AROUND)])
+    events = pl.concat([compiling, _events(shard, _AROUND), _launching(shard)])
     calls, recorded = _calls(shard, events), _recorded(events)
     if not (found := pl.concat([recorded, _unrecorded(events, calls, recorded)])).height:
         return None

@@ -12,6 +12,7 @@ from xprof_frames.core.schema import DType, Table, integer, shared, text
 from xprof_frames.core.shard import Shard, Shards
 from xprof_frames.formats.space import Space
 from xprof_frames.support.arrays import Array, Rows, nullable, row_count, row_numbers
+from xprof_frames.tables.host import host_events
 from xprof_frames.tables.steps import step_annotations, step_marks
 
 PLANE_KIND = text("`host`, `device`, `custom` or `other`. A `device` plane such as `#Chip0 Misc` has no ops.")
@@ -98,10 +99,7 @@ def host_work(shard: Shard) -> pl.DataFrame:
 
     Step annotations, which cover everything, and the ops of a CPU device are left out.
     """
-    others = [step_annotations.annotations(shard)["event_id"].to_numpy()]
-    others += [each.host_events(shard) for each in layout.BACKENDS.values()]
-    rows = layout.events_of(shard, "HOST", "thread")
-    rows = rows[~np.isin(rows, np.concatenate(others))]
+    rows = np.setdiff1d(host_events.rows(shard), step_annotations.annotations(shard)["event_id"].to_numpy())
     entries, lines = shard.space.events.metadata[rows], shard.space.line_of(rows)
     return event_data.spans(shard, rows).select(
         "host_key", "start_ps", "end_ps", entry=entries, line_row=lines

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from xprof_frames.core import event_data, layout, lazy, links, stat_columns
+from xprof_frames.core import event_data, layout, lazy, stat_columns
 from xprof_frames.core.cache import fact
 from xprof_frames.core.schema import Column, Table, flag, integer, shared, text
 from xprof_frames.core.shard import Shard, Shards
 from xprof_frames.formats.space import UNNAMED, Kind, Space, Stat, Stats, join_stats
 from xprof_frames.support.arrays import Rows, bounds_of, take
-from xprof_frames.tables.host import clocks
+from xprof_frames.tables.host import clocks, launches
 from xprof_frames.tables.raw import events
 
 PLANES = Table(
@@ -197,7 +197,7 @@ def stats_table(shards: Shards) -> pl.LazyFrame:
 
 def visible_links(shard: Shard) -> pl.DataFrame:
     """The links of which the filter left both events."""
-    pairs = links.links(shard)
+    pairs = launches.all_links(shard)
     if shard.kept is None:
         return pairs
     return pairs.filter(

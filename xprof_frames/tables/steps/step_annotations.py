@@ -8,7 +8,8 @@ from xprof_frames.core import event_data, links
 from xprof_frames.core.layout import BACKENDS
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.support.arrays import Array, nullable
-from xprof_frames.tables.host import call_order
+from xprof_frames.support.frames import having
+from xprof_frames.tables.host import launches, module_runs
 
 NO_STEP = -(2**63)
 # The stats that make a host event a step marker, best first. `_r` marks the root of some work.
@@ -87,80 +88,44 @@ def host_steps(shard: Shard) -> pl.DataFrame:
     return annotations(shard).group_by("host_key", "step", maintain_order=True).agg(spans)
 
 
-def _of_launched_runs(shard: Shard, markers: pl.DataFrame) -> pl.DataFrame:
-    """The host events of each run id that an annotated thread launched, with the step of that launch.
+def _of_runs(shard: Shard, markers: pl.DataFrame) -> pl.DataFrame:
+    """The events of the runs that no link leads to, with the `step` of the annotation around their launch.
 
-    Where JAX runs ahead, each execution is started by the one that it waited for. So the links of all
-    lead to the first annotation, and only the run id tells the truth.
+    On a CPU that runs ahead, each run is started by the one before, so its links lead to an earlier step.
+    Without a launch, a run has the step that it lies in, unless some run of its host outlasts a step.
     """
-    rows, run = event_data.on_threads(shard, "run_id"), ["host_key", "run_id"]
-    named = event_data.spans(shard, rows).with_columns(
-        event_data.stat(shard, "run_id", rows), line=shard.space.line_of(rows)
+    runs = launches.launches(shard).filter(
+        pl.col("shares_host_clock") | pl.col("paired_by").eq_missing("order")
     )
-    launches = named.filter(pl.col("line").is_in(markers["line"].implode()))
-    steps = (
-        launches.with_columns(steps_at(launches, markers, "line"))
-        .unique([*run, "step"])
-        .filter(pl.len().over(run) == 1)
+    if not runs.height:
+        return pl.DataFrame(schema={"event_id": pl.Int64, "step": pl.Int64})
+    origins = runs["call_event_id"].fill_null(runs["launch_event_id"])
+    lines = shard.space.line_of(origins.fill_null(0).to_numpy())
+    launched = runs.select(line=lines, start_ps=pl.coalesce("call_start_ps", "launch_ps", "start_ps"))
+    edges = (runs.with_columns(start_ps=each) for each in (pl.col("start_ps"), pl.col("end_ps") - 1))
+    first, last = (steps_at(each, markers, "host_key") for each in edges)
+    are_paired = (pl.col("paired_by").is_not_null().mean() >= 0.5).over("host_key")
+    step = (
+        pl.when(are_paired)
+        .then(pl.when(pl.col("paired_by").is_not_null()).then("launched"))
+        .when(pl.col("fits").all().over("host_key"))
+        .then("first")
     )
-    return named.join(steps.select(*run, "step"), on=run)
-
-
-def _chained_hosts(markers: pl.DataFrame, ops: pl.DataFrame) -> pl.Series:
-    """The hosts whose links lead to earlier annotations than they should.
-
-    The sign is a step with no op, while ops of the step before still start after its annotation has ended.
-    """
-    latest = ops.group_by("host_key", "step").agg(latest=pl.col("start_ps").max())
-    joined = markers.join(latest, on=["host_key", "step"], how="left", maintain_order="left")
-    overrun = pl.col("latest").is_null() & (pl.col("latest").shift().over("host_key") > pl.col("end_ps"))
-    return joined.filter(overrun)["host_key"]
-
-
-def _hosts_running_ahead(ops: pl.DataFrame) -> pl.Series:
-    """The hosts with no links, as in a JSON trace, on which a program's run outlasts its annotation."""
-    runs = ops.filter(~pl.col("is_linked").any().over("host_key"), pl.col("run_id").is_not_null())
-    steps = runs.group_by("host_key", "run_id").agg(steps=pl.col("step").n_unique())
-    return steps.filter(pl.col("steps") > 1)["host_key"]
-
-
-def _mark_by_calls(shard: Shard, steps: Array, markers: pl.DataFrame, ops: pl.DataFrame) -> pl.Series:
-    """Give ops the step of the call that launched them, and return their ids.
-
-    A call on a thread with no annotations, such as a loader's, tells nothing.
-    """
-    pairs = call_order.calls_of(shard, ops)
-    pairs = pairs.filter(pl.col("call_line").is_in(markers["line"].implode()).fill_null(True))
-    calls = pairs["call_event_id"].cast(pl.Int64).fill_null(-1).to_numpy()
-    steps[pairs["event_id"].to_numpy()] = np.where(calls < 0, NO_STEP, steps[calls])
-    return pairs["event_id"]
-
-
-def _mark_host_ops(shard: Shard, steps: Array, markers: pl.DataFrame, launched: pl.DataFrame) -> None:
-    """Give a step to the ops on the host's own clock whose launch has no run id.
-
-    It is that of their call, else of their link, else of their time. Where a host runs ahead, neither links
-    nor time tell the truth, so there all have that of their call, or none has any.
-    """
-    all_ops = rows = np.concatenate([each.host_events(shard) for each in BACKENDS.values()])
-    if np.isin(rows, launched["event_id"]).all():
-        return
-    of_runs = call_order.with_run_ids(shard, rows)
-    called = _mark_by_calls(shard, steps, markers, of_runs)
-    # An op with no run id of its own can still be linked to a launch that has one.
-    follows_launch = np.isin(shard.host_of(rows), launched["host_key"].unique()) & (steps[rows] != NO_STEP)
-    rows = rows[~follows_launch | np.isin(rows, of_runs["event_id"])]
-    rows = rows[~np.isin(rows, launched["event_id"]) & ~np.isin(rows, called)]
-    if not len(rows):
-        return
-    ops = event_data.spans(shard, rows).with_columns(is_linked=steps[rows] != NO_STEP)
-    ops = ops.with_columns(step=as_step_column(steps[rows]).fill_null(steps_at(ops, markers, "host_key")))
-    with_ids = ops.join(of_runs.select("event_id", "run_id"), on="event_id", how="left")
-    ahead = _hosts_running_ahead(with_ids.join(launched, on="host_key", how="anti"))
-    steps[rows] = ops["step"].fill_null(NO_STEP)
-    # The few ops whose step is known on such a host must not pass for whole steps.
-    untrusted = pl.concat([_chained_hosts(markers, ops), ahead])
-    steps[all_ops[np.isin(shard.host_of(all_ops), untrusted)]] = NO_STEP
+    runs = having(
+        runs, launched=steps_at(launched, markers, "line"), first=first, fits=first.eq_missing(last)
+    )
+    runs = runs.with_columns(step=step)
+    # The runtime's own events of a run have its id too.
+    rows = event_data.on_threads(shard, "run_id")
+    named = having(
+        event_data.spans(shard, rows),
+        execution=event_data.stat(shard, "run_id", rows).reinterpret(signed=True),
+    )
+    parts = [
+        named.join(runs.filter("shares_host_clock"), on=["host_key", "execution"]),
+        module_runs.module_events(shard).join(runs, on=module_runs.RUN_KEY, nulls_equal=True),
+    ]
+    return pl.concat(each[["event_id", "step"]] for each in parts)
 
 
 def annotated_steps(shard: Shard) -> Array:
@@ -168,10 +133,13 @@ def annotated_steps(shard: Shard) -> Array:
     markers, steps = annotations(shard), np.full(len(shard.space.events), NO_STEP)
     if not markers.height:
         return steps
-    launched = _of_launched_runs(shard, markers)
-    known = pl.concat(each.select("event_id", "step") for each in (launched, markers))
-    steps[known["event_id"].to_numpy()] = known["step"].fill_null(NO_STEP).to_numpy()
-    led, causes = links.led_by(shard, known["event_id"].to_numpy())
+    known = pl.concat([_of_runs(shard, markers), markers[["event_id", "step"]]])
+    rows = known["event_id"].to_numpy()
+    steps[rows] = known["step"].fill_null(NO_STEP).to_numpy()
+    led, causes = links.led_by(shard, rows)
     steps[led] = steps[causes]
-    _mark_host_ops(shard, steps, markers, launched)
+    # An op on the host that no link leads to, as of TensorFlow's thread pool, has the step that it lies in.
+    ops = np.concatenate([each.host_events(shard) for each in BACKENDS.values()])
+    if len(ops := np.setdiff1d(ops[steps[ops] == NO_STEP], rows)):
+        steps[ops] = steps_at(event_data.spans(shard, ops), markers, "host_key").fill_null(NO_STEP)
     return steps

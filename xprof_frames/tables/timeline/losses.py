@@ -3,20 +3,19 @@
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.core import devices, event_data, layout
+from xprof_frames.core import devices, event_data, layout, roles
 from xprof_frames.core.cache import figures
 from xprof_frames.core.checks import DIAGNOSTICS
 from xprof_frames.core.names import COPY_KERNEL, FILL_KERNEL
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.support.units import time_text
 from xprof_frames.tables.host import module_runs
-from xprof_frames.tables.host.launch_order import LATENCY_PS
 from xprof_frames.tables.host.module_runs import SPAN
+from xprof_frames.tables.host.pairing import LATENCY_PS
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.steps import step_annotations, step_marks
 
 _DROPPED = "Trace Buffers Dropped"
-_LAUNCH = r"^\w*Executable::Execute\b"
 _BUILDS_GRAPH = r"^(cu|cuda|hip)(Graph(Create|Add)|StreamBeginCapture)"
 _LEAST_UNCOVERED = 3  # One or two steps or launches beyond the edge of a device's trace are ordinary.
 _MESSAGES = {
@@ -40,10 +39,9 @@ def _dropped(shard: Shard) -> pl.DataFrame:
 def _host_marks(shard: Shard) -> pl.DataFrame:
     """What shows that a host gave its devices work: its step annotations, or else its launches."""
     annotations = step_annotations.host_steps(shard).select("host_key", "start_ps", "end_ps")
-    names = shard.space.metadata["name"]
-    launches = event_data.thread_events(shard, *names.filter(names.str.contains(_LAUNCH)).unique())
+    launches = roles.spans(shard, "execute")
     # One launch shows under several names, and on a thread per device, so only the commonest kind counts.
-    kind = pl.struct("name", line=shard.space.line_of(launches["event_id"].to_numpy()))
+    kind = pl.struct("entry", "line")
     launches = launches.with_columns(kind=kind.rank("dense")).with_columns(count=pl.len().over("kind"))
     launches = launches.filter(
         pl.col("kind") == pl.col("kind").sort_by("count", "kind").last().over("host_key")

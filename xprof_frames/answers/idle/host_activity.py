@@ -1,0 +1,220 @@
+"""What a launching thread was doing at each moment: in the runtime, or in a pause between two such events."""
+
+import polars as pl
+
+from xprof_frames import intervals
+from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.support.frames import computed
+from xprof_frames.tables.host import clocks, host_events, module_runs
+from xprof_frames.tables.host.host_events import WAITS
+from xprof_frames.tables.host.pairing import LATENCY_PS
+from xprof_frames.tables.steps import step_annotations
+
+_START, _END, _ROLE = pl.col("start_ps"), pl.col("end_ps"), pl.col("role")
+_CAUSE_OF_ROLE = {
+    **dict.fromkeys(["call", "execute"], "dispatch"),
+    **dict.fromkeys(WAITS, "sync"),
+    **dict.fromkeys(["iterator", "next_element", "queue"], "input"),
+    **dict.fromkeys(["compile", "lower"], "compile"),
+    "upload": "transfer",
+    "peers": "other_devices",
+}
+_CAUSE = _ROLE.cast(pl.String).replace_strict(_CAUSE_OF_ROLE | {"copy": "transfer"}, default=None)
+_IS_OWN = _ROLE.is_in(["function", "annotation"])
+_HANDOVER_PS = 2 * 10**9  # the most between making a batch and its upload, as where small programs come first
+_EAGER_PAUSE_PS, _EAGER_FUNCTIONS = 3 * 10**9, 5  # Eager code calls this many functions, with such pauses.
+# Calls of single array operations. What they upload is a scalar or an index, and no batch.
+_OPERATION = (
+    r"^PjitFunction\((_(threefry|reduce|where|power|mean|normal|uniform|take)\w*|add|subtract|multiply"
+    r"|(true|floor)_divide|remainder|power|sqrt|exp|log|m(ax|in)imum|clip|(less|greater|not)(_equal)?|equal"
+    r"|dynamic_slice|gather|broadcast_in_dim|convert_element_type)\)$"
+)
+
+
+@remembered
+def _events(shard: Shard) -> pl.DataFrame:
+    """The host events with a role. One of the user's `is_step` if it marks a step."""
+    marks = step_annotations.annotations(shard)["event_id"].implode()
+    return host_events.with_roles(shard).with_columns(is_step=pl.col("event_id").is_in(marks))
+
+
+@remembered
+def main_lines(shard: Shard) -> pl.DataFrame:
+    """Per host, the `line` to follow where no call tells: that of its steps, or else its busiest.
+
+    A host whose threads hold nothing but steps has no row.
+    """
+    is_step = pl.col("is_step")
+    return computed(
+        _events(shard)
+        .lazy()
+        .group_by("host_key", "line")
+        .agg(
+            has_steps=is_step.any(),
+            has_more=~is_step.all(),
+            has_calls=(_ROLE == "call").any(),
+            time=(_END - _START).cast(pl.Float64).sum(),
+        )
+        .filter(pl.col("has_more").any().over("host_key"))
+        .sort("has_steps", "has_calls", "time", "line")
+        .unique("host_key", keep="last")
+        .select("host_key", "line")
+    )
+
+
+def on_any_thread(shard: Shard) -> pl.DataFrame:
+    """The copies, compilations and waits of tf.data on any thread, which can hold a program back."""
+    is_long_upload = (_ROLE == "upload") & (_END - _START >= LATENCY_PS)
+    events = _events(shard).filter(_ROLE.is_in(["next_element", "compile", "lower", "copy"]) | is_long_upload)
+    return intervals.outermost(events, "host_key").select("host_key", "start_ps", "end_ps", cause=_CAUSE)
+
+
+def _in_runtime(events: pl.DataFrame) -> pl.DataFrame:
+    return intervals.outermost(events.filter(_ROLE.is_in(list(_CAUSE_OF_ROLE))), "line")
+
+
+def _batches(shard: Shard) -> pl.DataFrame:
+    """The uploads that may be batches."""
+    calls = host_events.calls(shard)
+    operations = calls.filter(shard.space.metadata["name"][calls["entry"]].str.contains(_OPERATION))
+    return intervals.covered(_events(shard).filter(role="upload"), operations, "line").filter(covered_ps=0)
+
+
+def _pauses(shard: Shard, events: pl.DataFrame, runtime: pl.DataFrame) -> pl.LazyFrame:
+    """The time after each event of the runtime, and before a thread's first, with its `cause`."""
+    openings = events.group_by("line").agg(
+        pl.col("host_key").first(), start_ps=pl.lit(-(2**61)), end_ps=pl.lit(-(2**61))
+    )
+    following = pl.col("start_ps", "end_ps", "role").shift(-1).over("line").name.prefix("next_")
+    pauses = (
+        pl.concat([openings, runtime], how="diagonal_relaxed")
+        .sort("line", "start_ps")
+        .with_columns(following)
+    )
+    pauses = pauses.with_columns(
+        last_start_ps=_START, start_ps=_END, end_ps=pl.col("next_start_ps").fill_null(2**61)
+    )
+    # A batch may be uploaded by the next call, or by a loader's thread late in the pause.
+    length = _END - _START
+    preparing = pl.when(_ROLE.ne_missing("upload")).then(_END + _HANDOVER_PS)
+    handovers = pauses.select(
+        "host_key",
+        start_ps=pl.max_horizontal(_START, _END - (length // 4).clip(_HANDOVER_PS // 2)),
+        end_ps=pl.max_horizontal(_END, "next_end_ps", preparing),
+    )
+    is_uploading = intervals.covered(handovers, _batches(shard), "host_key")["covered_ps"] > 0
+    feeds = pl.lit(is_uploading) & pl.col("next_role").is_in(["call", "execute", "upload"]).fill_null(False)
+    # Code that holds the event before a pause, and ends within the pause, works on that event's result.
+    edges = pauses.select("line", start_ps="last_start_ps", end_ps=_START)
+    own = events.filter(_IS_OWN)
+    own_until = intervals.containing(edges, own[["line", "start_ps", "end_ps"]], "line")["end_ps_right"]
+    has_waited = _ROLE.is_in(WAITS).fill_null(False)
+    is_between_calls = (
+        (_ROLE == "call") & (pl.col("next_role") == "call") & (length < _EAGER_PAUSE_PS)
+    ).fill_null(False)
+    is_eager = is_between_calls & (
+        pl.col("entry").n_unique().over(is_between_calls.rle_id()) >= _EAGER_FUNCTIONS
+    )
+    is_compiling = pl.all_horizontal(pl.col("role", "next_role").is_in(["lower", "compile"]))
+    has_calls = _ROLE.is_in(["call", "execute"]).any().over("line")
+    otherwise = pl.when(has_waited).then(pl.lit("sync")).when(has_calls).then(pl.lit("host"))
+    cause = (
+        pl.when(~has_waited, (length < LATENCY_PS) | is_eager)
+        .then(pl.lit("dispatch"))
+        .when(is_compiling)
+        .then(pl.lit("compile"))
+        .when(feeds)
+        .then(pl.lit("input"))
+        .otherwise(otherwise)
+    )
+    judged = pauses.lazy().with_columns(cause=cause, finishing=otherwise, until=own_until)
+    until = pl.col("until")
+    finishing = judged.filter(until <= _END, cause="input").with_columns(end_ps=until, cause="finishing")
+    return pl.concat([finishing, judged]).drop_nulls("cause").select("line", "start_ps", "end_ps", "cause")
+
+
+def causes(shard: Shard, lines: pl.Series) -> pl.DataFrame:
+    """Spans of these threads with the `cause` that each gives a gap. Where they overlap, the first holds.
+
+    An event of the runtime has its `role`, the entry that is `called` by it or next, and when its host's
+    latest program had ended, `done_ps`, on which `done_device`.
+    """
+    events = _events(shard).filter(pl.col("line").is_in(lines.implode()))
+    runtime, runs = _in_runtime(events), module_runs.module_runs(shard)
+    offsets = clocks.offsets(shard)["offset_ps"][runs["device_key"]]
+    done = (
+        runs.lazy()
+        .select("host_key", done_device="device_key", done_ps=_END + offsets)
+        .drop_nulls()
+        .sort("done_ps")
+    )
+    compiled = (
+        events.lazy().filter(_CAUSE == "compile").select("line", compiled_ps="end_ps").sort("compiled_ps")
+    )
+    visits = (
+        runtime.lazy()
+        .with_columns(cause=_CAUSE, called=pl.when(role="call").then("entry").backward_fill().over("line"))
+        .sort("end_ps")
+        .join_asof(done, left_on="end_ps", right_on="done_ps", by="host_key", check_sortedness=False)
+        .join_asof(compiled, left_on="end_ps", right_on="compiled_ps", by="line", check_sortedness=False)
+        .drop("host_key")
+    )
+    # A call compiles from its start to the end of its last compilation.
+    compiling = visits.filter(pl.col("compiled_ps") > _START).with_columns(
+        end_ps="compiled_ps", cause=pl.lit("compile")
+    )
+    in_framework = (
+        intervals.subtract(events.filter(role="framework"), runtime, "line")
+        .lazy()
+        .with_columns(cause=pl.lit("dispatch"))
+    )
+    pauses = (
+        _pauses(shard, events, runtime)
+        .sort("start_ps", maintain_order=True)
+        .join_asof(
+            visits.select("line", "called", at="start_ps").sort("at"),
+            left_on="start_ps",
+            right_on="at",
+            by="line",
+            strategy="forward",
+            check_sortedness=False,
+        )
+    )
+    in_own_code = (
+        events.lazy()
+        .filter(_IS_OWN, ~pl.col("is_step"))
+        .select("line", "role", "start_ps", "end_ps", cause=pl.lit("host"))
+    )
+    return computed(pl.concat([compiling, visits, in_framework, pauses, in_own_code], how="diagonal"))
+
+
+def subjects(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
+    """The user's code that touches these gaps, by `line`. Where it overlaps, the lowest `rank` is named.
+
+    That is the outermost annotation that launches nothing, or else such a function, or else the innermost of
+    either around a launch. A tf.data iterator stands in for code with no name.
+    """
+    events = _events(shard).filter(pl.col("line").is_in(gaps["line"].unique().implode()))
+    own = intervals.covered(
+        events.filter((_IS_OWN & ~pl.col("is_step")) | (_ROLE == "iterator")), gaps, "line"
+    )
+    own = own.filter(pl.col("covered_ps") > 0)
+    # What the runtime or the framework calls back is part of them.
+    closed = events.filter(_ROLE.is_in([*_CAUSE_OF_ROLE, "framework"]), _ROLE != "iterator")
+    is_called_back = intervals.covered(own, closed, "line")["covered_ps"] == own["end_ps"] - own["start_ps"]
+    starts = host_events.calls(shard).select("line", "start_ps", end_ps=_START + 1)
+    launches = pl.lit(intervals.covered(own, starts, "line")["covered_ps"]) > 0
+    length, is_nameless = _END - _START, pl.lit(shard.space.metadata["name"][own["entry"]]).str.ends_with(">")
+    rank = (
+        pl.when(_ROLE == "iterator")
+        .then(3)
+        .when(launches)
+        .then(2)
+        .when(role="function")
+        .then(1 + is_nameless / 2)
+        .otherwise(0)
+    )
+    ranked = own.with_columns(
+        rank=pl.struct(rank, size=pl.when(launches).then(length).otherwise(-length)).rank("dense")
+    )
+    return ranked.filter(~is_called_back)[["line", "start_ps", "end_ps", "entry", "rank"]]
