@@ -42,8 +42,11 @@ class Cpu(XlaCommunication):
             lambda rows: stat_columns.fingerprints(shard.space.event_stats, stats, rows),
         )
 
-    def devices(self, shard: Shard) -> pl.DataFrame:
-        counts = _spans(shard, shard.kept_of(xla.cpu_ops(shard))).group_by("plane_row", "device").len()
+    def is_present(self, shard: Shard) -> bool:
+        return len(xla.cpu_ops(shard)) > 0
+
+    def devices(self, shard: Shard) -> pl.LazyFrame:
+        counts = _spans(shard, shard.kept_of(xla.cpu_ops(shard))).lazy().group_by("plane_row", "device").len()
         return counts.select("plane_row", "device", chip="device", events="len")
 
     def loops(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:

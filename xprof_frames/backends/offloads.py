@@ -168,7 +168,9 @@ def typed(shard: Shard) -> pl.DataFrame:
     rows = np.empty(0, np.int64)
     if "offload_type" in shard.space.event_stats or "offload_type" in shard.space.metadata_stats:
         lines = pl.col("line_kind").is_in(["ops", "async_ops"]) & (pl.col("core_type") == "TENSOR_CORE")
-        rows = event_data.having(shard, "offload_type", shard.space.rows_of(layout.lines_where(shard, lines)))
+        rows = event_data.carrying(
+            shard, "offload_type", shard.space.rows_of(layout.lines_where(shard, lines))
+        )
     # The async line shows an op under another name.
     in_text = pl.lit(event_data.names(shard, rows, "long_name")).str.extract("^%([^ ]+) = ")
     found = event_data.spans(shard, rows).with_columns(

@@ -12,6 +12,7 @@ from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.formats import load
 from xprof_frames.intervals import sweep
 from xprof_frames.support.arrays import TIME_MAX, Array, Rows, in_threads, row_count, row_numbers
+from xprof_frames.support.frames import having
 
 
 @remembered
@@ -32,9 +33,14 @@ def stored_names(shard: Shard, rows: Rows) -> pl.Series:
     return shard.space.metadata["name"][shard.space.events.metadata[rows]]
 
 
+@remembered
+def _entries_named(shard: Shard, *wanted: str) -> Array:
+    return shard.space.metadata.select(pl.col("name").is_in(wanted).fill_null(False)).to_series().to_numpy()
+
+
 def named(shard: Shard, rows: Array, *wanted: str) -> Array:
     """Those of the events that have one of these recorded names."""
-    matches = shard.space.metadata["name"].is_in(wanted).fill_null(False).to_numpy()
+    matches = _entries_named(shard, *wanted) if len(rows) else np.zeros(0, bool)
     return rows[matches[shard.space.events.metadata[rows]]] if matches.any() else rows[:0]
 
 
@@ -64,7 +70,7 @@ def stat(shard: Shard, name: str, rows: Rows, dtype: DType | None = None) -> pl.
     )
 
 
-def having(shard: Shard, name: str, rows: Array) -> Array:
+def carrying(shard: Shard, name: str, rows: Array) -> Array:
     """Those of the events that have a stat, of their own or from their metadata."""
     space = shard.space
     present = stat_columns.has(space.event_stats, name, rows)
@@ -83,7 +89,7 @@ def on_threads(shard: Shard, name: str) -> Array:
     found = [np.empty(0, np.int64)]
     for rows in space.batches(layout.lines_of(shard, "HOST", "thread")):
         if name in space.metadata_stats or stat_columns.locate(space.event_stats[name], rows) is not None:
-            found.append(having(shard, name, row_numbers(rows)))
+            found.append(carrying(shard, name, row_numbers(rows)))
     return np.concatenate(found)
 
 
@@ -135,14 +141,15 @@ def extents(
             first, last = np.minimum.reduceat(starts, cuts), np.maximum.reduceat(starts + durations, cuts)
             found.append(np.stack([lines_met, first, last]))
     line, starts, ends = np.concatenate(found, axis=1)
-    places: pl.DataFrame = layout.lines(shard).select("plane_row", "device")[line]
-    return places.with_columns(start_ps=starts, end_ps=ends)
+    return having(
+        layout.lines(shard)[["plane_row", "device"]][line], start_ps=pl.Series(starts), end_ps=pl.Series(ends)
+    )
 
 
 def with_stats(shard: Shard, events: pl.DataFrame, **types: DType) -> pl.DataFrame:
     """Add these stats to a frame with `event_id`."""
     rows = events["event_id"].cast(pl.Int64).to_numpy()
-    return events.with_columns(stat(shard, name, rows, dtype).alias(name) for name, dtype in types.items())
+    return having(events, **{name: stat(shard, name, rows, dtype) for name, dtype in types.items()})
 
 
 def nest(shard: Shard, rows: Rows, starts: Array, durations: Array) -> tuple[Array, Array]:
@@ -202,4 +209,4 @@ def depths(shard: Shard) -> Array:
 def thread_events(shard: Shard, *wanted: str) -> pl.DataFrame:
     """The `spans` and `name` of the events on the hosts' threads that have one of these names."""
     rows = named(shard, layout.events_of(shard, "HOST", "thread"), *wanted)
-    return spans(shard, rows).with_columns(stored_names(shard, rows))
+    return having(spans(shard, rows), stored_names(shard, rows))

@@ -52,6 +52,12 @@ def planes(shard: Shard) -> pl.DataFrame:
     return found.hstack([names, rows, *shard.names[shard.space.host_of_planes]])
 
 
+@remembered
+def backends(shard: Shard) -> "list[Backend]":
+    """The backends that have something in the shard, which always includes the host's."""
+    return [each for each in BACKENDS.values() if each.is_present(shard)]
+
+
 def ordinals(shard: Shard) -> pl.Series:
     """Per plane, the number by which its host calls its chip."""
     return planes(shard)["chip"].str.extract(r"(\d+)$").cast(pl.Int64, strict=False)

@@ -9,7 +9,8 @@ import polars as pl
 from xprof_frames.core import event_data, layout, roles, stat_columns
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.intervals import sweep
-from xprof_frames.support.arrays import Array, Rows, in_threads, ranges, run_starts, schema, subset
+from xprof_frames.support.arrays import Array, Rows, filtered, in_threads, ranges, run_starts, schema, subset
+from xprof_frames.support.frames import computed
 
 KIND = pl.Enum(["launch", "context", "run", "order", "completion"])
 _SCHEMA = schema({"kind": KIND, "from_event_id": pl.Int64, "to_event_id": pl.Int64})
@@ -30,19 +31,20 @@ def _pair(kind: str, causes: pl.DataFrame, effects: pl.DataFrame) -> pl.DataFram
     if not causes.height or not effects.height:
         return pl.DataFrame(schema=_SCHEMA)
     keys = [name for name in causes.columns if name not in ("event_id", "start_ps")]
-    causes = causes.drop_nulls().rename({"event_id": "from_event_id"})
-    if causes.select(keys).n_unique() == causes.height:
-        pairs = effects.join(causes, on=keys)
+    named = causes.lazy().drop_nulls().rename({"event_id": "from_event_id"})
+    if causes.n_unique(keys) == causes.height:
+        pairs = effects.lazy().join(named, on=keys)
     else:
-        causes = causes.sort("start_ps", "from_event_id")
+        named = named.sort("start_ps", "from_event_id")
         # By a skewed clock an effect can come before every cause. It then goes to the first.
-        first = causes.unique(keys, keep="first").with_columns(start_ps=pl.lit(-(2**63), pl.Int64))
-        pairs = effects.sort("start_ps").join_asof(
-            pl.concat([first, causes]), on="start_ps", by=keys, check_sortedness=False
+        first = named.unique(keys, keep="first").with_columns(start_ps=pl.lit(-(2**63), pl.Int64))
+        pairs = (
+            effects.lazy()
+            .sort("start_ps")
+            .join_asof(pl.concat([first, named]), on="start_ps", by=keys, check_sortedness=False)
         )
-    return pairs.filter(pl.col("from_event_id") != pl.col("event_id")).select(
-        pl.lit(kind, KIND).alias("kind"), "from_event_id", to_event_id="event_id"
-    )
+    pairs = pairs.filter(pl.col("from_event_id") != pl.col("event_id"))
+    return computed(pairs.select(pl.lit(kind, KIND).alias("kind"), "from_event_id", to_event_id="event_id"))
 
 
 def _sides(shard: Shard, stat: str) -> tuple[Array, Array]:
@@ -66,7 +68,7 @@ def _contexts(shard: Shard, stat: str) -> pl.DataFrame:
     space = shard.space
     rows = stat_columns.owners_of(space.event_stats, stat, f"{stat}t")
     process = stat_columns.column(space.plane_stats, "process_id", slice(0, space.planes.height), pl.Int64)
-    process = process.gather(_plane_rows(shard, rows))
+    process = process[_plane_rows(shard, rows)]
     if stat == "_c":
         process = event_data.own_stat(shard, "_pid", rows, pl.Int64).fill_null(process)
     return _keyed(shard, rows, id=stat, type=f"{stat}t").with_columns(
@@ -83,25 +85,28 @@ def _with_run_ids(shard: Shard) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFram
     named = _keyed(shard, on_host, id="run_id", ordinal="device_ordinal").with_columns(low_bits)
     is_done = np.isin(on_host, roles.events_with(shard, "completion"))
     modules = _keyed(shard, on_device, id="run_id").with_columns(
-        low_bits, ordinal=layout.ordinals(shard).gather(_plane_rows(shard, on_device))
+        low_bits, ordinal=layout.ordinals(shard)[_plane_rows(shard, on_device)]
     )
-    return named.filter(~is_done), named.filter(is_done), modules
+    return filtered(named, ~is_done), filtered(named, is_done), modules
 
 
 def _by_run_id(shard: Shard) -> list[pl.DataFrame]:
     """Links from the first host event that launches a run to the modules of that run."""
     enqueues, _, modules = _with_run_ids(shard)
-    enqueues = enqueues.sort("start_ps", "event_id")
-    anywhere = enqueues.filter(pl.col("ordinal").is_null()).drop("ordinal")
-    return [
-        _pair("run", enqueues.unique(["host_key", "id", "ordinal"], keep="first"), modules),
-        _pair("run", anywhere.unique(["host_key", "id"], keep="first"), modules.drop("ordinal")),
-    ]
+    firsts = computed(
+        enqueues.lazy().sort("start_ps", "event_id").unique(["host_key", "id", "ordinal"], keep="first")
+    )
+    if not firsts["ordinal"].has_nulls():
+        return [_pair("run", firsts, modules)]
+    anywhere = firsts.filter(pl.col("ordinal").is_null()).drop("ordinal")
+    return [_pair("run", firsts, modules), _pair("run", anywhere, modules.drop("ordinal"))]
 
 
 @remembered
 def completions(shard: Shard) -> pl.DataFrame:
     """Links from a main core's module to the host event that completes its run."""
+    if "run_id" not in shard.space.event_stats or not _with_run_ids(shard)[1].height:
+        return _SCHEMA.to_frame()
     _, done, modules = _with_run_ids(shard)
     modules = modules.filter(pl.col("event_id").is_in(pl.Series(_main_modules(shard)).implode()))
     # With no device named, only a run that one device has is certain.

@@ -21,6 +21,7 @@ from xprof_frames.core.host import Host, Memory, Stored, by_run
 from xprof_frames.formats import reshape
 from xprof_frames.formats.space import Space
 from xprof_frames.support.arrays import Array, Rows, bounds_of, flagged
+from xprof_frames.support.frames import having
 
 _Result = TypeVar("_Result")
 _Arguments = ParamSpec("_Arguments")
@@ -114,7 +115,7 @@ class Shard:
         keys, ids = frame["host_key"], [name for name in frame.columns if name.endswith("event_id")]
         if ids and len(self.hosts) > 1:
             frame = frame.with_columns(pl.col(ids) - pl.Series(self.event_bounds).gather(keys))
-        return frame.with_columns(self.names.select("run", "host")[keys])
+        return having(frame, *self.names[["run", "host"]][keys])
 
 
 def per_filter(
@@ -160,7 +161,8 @@ def across_run(conclude: _OfRuns) -> Callable[[Shard], pl.DataFrame]:
         settled = shard.peers.settled(conclude.__name__, shard.hosts)
         parts = list(settled.values())
         if not settled or any(host.run not in settled for host in shard.hosts):
-            parts.append(conclude([shard]).filter(~pl.col("run").is_in(list(settled))))
+            own = conclude([shard])
+            parts.append(own.filter(~pl.col("run").is_in(list(settled))) if settled else own)
         return pl.concat(parts)
 
     return remembered(look_up)

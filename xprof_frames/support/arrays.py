@@ -75,7 +75,7 @@ def filtered(frame: pl.DataFrame, keep: Array) -> pl.DataFrame:
     """`frame.filter(keep)`, without a copy where the rows stay or go in long runs."""
     bounds = np.append(run_starts(keep), len(keep))
     if len(bounds) * _LONG_RUN > len(keep):
-        return frame.filter(pl.Series(keep))
+        return frame if keep.all() else frame.filter(pl.Series(keep)) if keep.any() else frame.clear()
     runs = [frame.slice(first, stop - first) for first, stop in pairwise(bounds.tolist()) if keep[first]]
     return pl.concat(runs, rechunk=False) if runs else frame.clear()
 

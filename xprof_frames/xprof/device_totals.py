@@ -171,7 +171,7 @@ def precision_times(shard: Shard) -> tuple[int, int]:
 
     Kernels of one step that overlap count once, on whichever devices, and as 16-bit if any of them is.
     """
-    rows = event_data.having(shard, "correlation_id", layout.events_of(shard, "GPU", "ops"))
+    rows = event_data.carrying(shard, "correlation_id", layout.events_of(shard, "GPU", "ops"))
     rows = shard.kept_of(rows)
     if not len(rows):
         return 0, 0

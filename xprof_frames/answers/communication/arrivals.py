@@ -3,10 +3,10 @@
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.core import devices, event_data
-from xprof_frames.core.layout import BACKENDS
+from xprof_frames.core import devices, event_data, layout
 from xprof_frames.core.names import POINT_TO_POINT
 from xprof_frames.core.shard import Shard, per_filter
+from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host import module_runs
 from xprof_frames.tables.ops import ops, transfers
 from xprof_frames.tables.steps import step_marks
@@ -26,7 +26,7 @@ def measured(shard: Shard) -> pl.DataFrame:
 
 def _with_barriers(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
     """Add `barrier_ps` to the first collective after each barrier, in the same run of a program."""
-    barriers = pl.concat(each.barriers(shard) for each in BACKENDS.values())
+    barriers = pl.concat(each.barriers(shard) for each in layout.backends(shard))
     if not barriers.height:
         return found.with_columns(barrier_ps=pl.lit(None, pl.Int64))
     barriers = barriers.with_columns(devices.keys_of(shard, barriers))
@@ -55,12 +55,16 @@ def collectives(shard: Shard) -> pl.DataFrame:
 
     A SparseCore's work for a collective of its TensorCore does not count as another collective.
     """
-    found = devices.described(shard, measured(shard).filter(activity="collective"), "is_helper", "leader_key")
-    found = found.join(
-        found, left_on=["leader_key", "launch_op"], right_on=["device_key", "name"], how="anti"
+    moved = devices.described(shard, measured(shard), "is_helper", "leader_key")
+    own = (
+        having(moved, came_ps=event_data.recorded_starts(shard, moved["event_id"]))
+        .lazy()
+        .filter(activity="collective")
     )
-    came = event_data.recorded_starts(shard, found["event_id"])
-    found = _with_barriers(shard, found.with_columns(came_ps=came, left_ps=came + pl.col("duration_ps")))
+    own = own.join(own, left_on=["leader_key", "launch_op"], right_on=["device_key", "name"], how="anti")
+    found = _with_barriers(
+        shard, computed(own.with_columns(left_ps=pl.col("came_ps") + pl.col("duration_ps")))
+    )
     has_peers = pl.col("rendezvous").is_null() & (pl.col("kind") != POINT_TO_POINT) & ~pl.col("is_helper")
     return devices.labelled(shard, found).select(
         *("run", "host", "device", "event_id", "step", "module", "program_id", "name", "kind"),
@@ -72,7 +76,9 @@ def collectives(shard: Shard) -> pl.DataFrame:
 
 def roster(shard: Shard) -> pl.DataFrame:
     """The main cores that ran ops, whatever the filter, with the `global_id` that they record."""
-    ids = pl.concat(each.global_ids(shard) for each in BACKENDS.values())
+    ids = pl.concat(each.global_ids(shard) for each in layout.backends(shard))
     found = devices.labelled(shard, ops.extents(shard.whole), "is_helper", "plane_row")
-    found = found.filter(pl.col("device").is_not_null(), ~pl.col("is_helper"))
-    return found.join(ids, on="plane_row", how="left").select("run", "host", "device", "global_id")
+    cores = found.lazy().filter(pl.col("device").is_not_null(), ~pl.col("is_helper"))
+    return computed(
+        cores.join(ids.lazy(), on="plane_row", how="left").select("run", "host", "device", "global_id")
+    )

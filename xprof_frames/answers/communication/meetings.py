@@ -8,6 +8,7 @@ from xprof_frames.answers.communication import arrivals, membership
 from xprof_frames.core.host import by_run
 from xprof_frames.core.running.runner import Combined, PerShard, Plan, run
 from xprof_frames.core.shard import Shards
+from xprof_frames.support.frames import computed
 
 HOST, MEETING = ["run", "host"], ["run", "meeting_id"]
 OFFSET = pl.col("clock_offset_ps").fill_null(0)
@@ -15,10 +16,18 @@ _OFFSETS = pl.Schema({"run": pl.String, "host": pl.String, "clock_offset_ps": pl
 # A `circle` is the devices that should meet in an op, and a `member` is one device.
 _OWN = ["circle", "member"]
 _Host = tuple[str, str]  # its run and its name
+_ADDED = pl.Schema(
+    {
+        **dict.fromkeys(["group", "group_shape", "mesh_axis", "wait_note"], pl.String),
+        **dict.fromkeys(
+            ["meeting_id", "members", "member", "op_key", "turn", "wait_ps", "clock_offset_ps"], pl.Int64
+        ),
+    }
+)
 _APART_SHARE = 0.25  # of an op's meetings; if more do not overlap in time, its groups are not as assumed
 
 
-def matched(found: pl.DataFrame) -> pl.DataFrame:
+def matched(found: pl.LazyFrame) -> pl.LazyFrame:
     """Add a `turn`, which the executions of a `circle` that took place together share. It may be null.
 
     Each device is compared with the one that ran the op most often. If it ran it as often, its nth
@@ -51,7 +60,7 @@ def matched(found: pl.DataFrame) -> pl.DataFrame:
     turns = ran.with_columns(is_in_order=is_in_order).select(
         "is_in_order", turn=pl.when("is_in_order").then("turn").when("is_nearest").then("turn_right")
     )
-    return ordered.with_columns(turns)
+    return pl.concat([ordered, turns], how="horizontal")
 
 
 def _chained(distances: pl.DataFrame) -> pl.DataFrame:
@@ -77,7 +86,7 @@ def _chained(distances: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame([(*host, offset) for host, offset in offsets.items()], _OFFSETS, orient="row")
 
 
-def _clock_offsets(met: pl.DataFrame) -> pl.DataFrame:
+def _clock_offsets(met: pl.LazyFrame) -> pl.DataFrame:
     """Each host's `clock_offset_ps`. A collective ends at once everywhere, so its ends show the offsets."""
     meeting, end = ["circle", "turn"], pl.col("left_ps")
     ends = met.drop_nulls("turn").filter(pl.len().over(meeting) > 1).group_by(*meeting, *HOST).agg(end.max())
@@ -87,12 +96,12 @@ def _clock_offsets(met: pl.DataFrame) -> pl.DataFrame:
         .group_by("run", "first", "host")
         .agg(pl.col("ahead").median().cast(pl.Int64))
     )
-    return _chained(distances)
+    return _chained(computed(distances))
 
 
-def _on_one_clock(found: pl.DataFrame, met: pl.DataFrame) -> pl.DataFrame:
+def _on_one_clock(found: pl.DataFrame, met: pl.LazyFrame) -> pl.LazyFrame:
     """`found`, with the clock offsets that the meetings in `met` show."""
-    return found.drop("clock_offset_ps").join(_clock_offsets(met), on=HOST, how="left")
+    return found.lazy().drop("clock_offset_ps").join(_clock_offsets(met).lazy(), on=HOST, how="left")
 
 
 def _is_refuted() -> pl.Expr:
@@ -104,7 +113,7 @@ def _is_refuted() -> pl.Expr:
     return (~pl.col("is_certain") & (is_apart | is_crowded.fill_null(False))).fill_null(False)
 
 
-def _with_waits(met: pl.DataFrame) -> pl.DataFrame:
+def _with_waits(met: pl.LazyFrame) -> pl.LazyFrame:
     """Add `wait_ps`. A member waits for the last one to come; in a permute, for its source and target."""
     came = pl.col("came")
     met = met.with_columns(came=pl.col("came_ps") - OFFSET)
@@ -122,7 +131,7 @@ def _with_waits(met: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _numbered(met: pl.DataFrame) -> pl.DataFrame:
+def _numbered(met: pl.LazyFrame) -> pl.LazyFrame:
     """Add `meeting_id`, the number of `members`, and a `wait_note` where a wait cannot be told."""
     holds = ~pl.col("is_refuted")
     alone = pl.when(pl.col("turn").is_null()).then(pl.struct("member", "event_id"))
@@ -144,24 +153,31 @@ def _numbered(met: pl.DataFrame) -> pl.DataFrame:
 
 
 def _meetings(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
+    if not found.height:
+        return found.hstack(_ADDED.to_frame())
     can_meet = pl.col("has_peers") & ~pl.col("is_done")
-    members = membership.with_groups(found.filter(can_meet), roster).with_columns(
+    members = membership.with_groups(found.filter(can_meet), roster)
+    members = members.with_columns(
         expected=pl.coalesce("expected", "group_size"), clock_offset_ps=pl.lit(None, pl.Int64)
     )
-    met = matched(members)
+    unmatched = computed(members)
+    met = computed(matched(unmatched.lazy()))
     if not met["is_in_order"].all():
         # Matching by the nearest end needs the clocks' offsets, which the matches in order show.
-        met = matched(_on_one_clock(members, met.filter("is_in_order")))
-    met = met.with_columns(is_refuted=_is_refuted()).with_columns(
-        is_refuted=pl.col("is_refuted").mean().over("op_key") > _APART_SHARE
+        met = computed(matched(_on_one_clock(unmatched, met.lazy().filter("is_in_order"))))
+    met = met.with_columns(is_refuted=_is_refuted())
+    met = met.with_columns(is_refuted=pl.col("is_refuted").mean().over("op_key") > _APART_SHARE)
+    numbered = computed(_numbered(_on_one_clock(met, met.lazy().filter(~pl.col("is_refuted")))))
+    others = (
+        found.lazy()
+        .filter(~can_meet)
+        .with_columns(
+            wait_note=pl.when("is_done")
+            .then(pl.lit("its start was not traced"))
+            .otherwise(pl.lit("its peers are unknown"))
+        )
     )
-    met = _on_one_clock(met, met.filter(~pl.col("is_refuted")))
-    others = found.filter(~can_meet).with_columns(
-        wait_note=pl.when("is_done")
-        .then(pl.lit("its start was not traced"))
-        .otherwise(pl.lit("its peers are unknown"))
-    )
-    return pl.concat([_with_waits(_numbered(met)), others], how="diagonal")
+    return computed(pl.concat([_with_waits(numbered.lazy()), others], how="diagonal"))
 
 
 def plan() -> Plan:

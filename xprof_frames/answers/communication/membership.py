@@ -4,6 +4,7 @@ import polars as pl
 
 from xprof_frames.hlo.syntax import replica_groups
 from xprof_frames.support import arrays
+from xprof_frames.support.frames import computed
 
 OP = ["run", "module", "name", "groups_key"]  # hosts need not agree on program ids
 DEVICE = ["run", "host", "device"]
@@ -21,7 +22,7 @@ _GROUPS = arrays.schema({"replica_groups": pl.String, "position": pl.List(pl.Int
 _PAIRS = pl.Schema({"replica_groups": pl.String, "source": pl.Int64, "target": pl.Int64})
 
 
-def _numbered(roster: pl.DataFrame) -> pl.DataFrame:
+def _numbered(roster: pl.LazyFrame) -> pl.LazyFrame:
     """Add each device's `rank` in its run: by recorded id, else by its number if unique, else by host."""
     is_unique = {
         name: ((pl.col(name).n_unique() == pl.len()) & ~pl.col(name).has_nulls()).over("run")
@@ -40,7 +41,7 @@ def _numbered(roster: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _tables(spellings: pl.Series) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
+def _tables(spellings: pl.Series) -> tuple[pl.LazyFrame, pl.LazyFrame, pl.LazyFrame]:
     """The parsed texts of replica groups: a row per text, per device that it lists, and per permuted pair."""
     parsed = {text: each for text in spellings if (each := replica_groups.parse(text))}
     whole = [
@@ -57,14 +58,14 @@ def _tables(spellings: pl.Series) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFr
     groups = [(text, sorted(members)) for text, each in parsed.items() for members in each.members]
     pairs = [(text, *pair) for text, each in parsed.items() for pair in each.pairs or ()]
     members = pl.col("position")
-    listed = pl.DataFrame(groups, _GROUPS, orient="row").with_columns(
+    listed = pl.LazyFrame(groups, _GROUPS, orient="row").with_columns(
         group=pl.format("{{{}}}", members.cast(pl.List(pl.String)).list.join(",")),
         expected=members.list.len(),
     )
     return (
-        pl.DataFrame(whole, _SPELLINGS, orient="row"),
+        pl.LazyFrame(whole, _SPELLINGS, orient="row"),
         listed.with_row_index("group_key").explode("position", empty_as_null=False),
-        pl.DataFrame(pairs, _PAIRS, orient="row"),
+        pl.LazyFrame(pairs, _PAIRS, orient="row"),
     )
 
 
@@ -83,19 +84,21 @@ def _position() -> pl.Expr:
     )
 
 
-def with_groups(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
+def with_groups(found: pl.DataFrame, roster: pl.DataFrame) -> pl.LazyFrame:
     """Add `group`, what describes it, and a `circle` that the devices which should meet in an op share.
 
     A device whose `_position` is unknown has no `group`. The devices of its host still form circles as the
     first ids do, since hosts are laid out alike.
     """
-    members = found.select(*OP, "host", "device", "replica_groups").unique([*OP, "host", "device"])
-    spellings, listed, pairs = _tables(members.unique("groups_key").sort("groups_key")["replica_groups"])
+    members = found.lazy().select(*OP, "host", "device", "replica_groups").unique([*OP, "host", "device"])
+    spellings, listed, pairs = _tables(
+        computed(members.unique("groups_key").sort("groups_key"))["replica_groups"]
+    )
     ids, is_placed, spelled = pl.col("ids"), pl.col("is_placed"), "replica_groups"
     sources = pairs.select(spelled, "source", position="target").unique([spelled, "position"], keep="first")
     targets = pairs.select(spelled, "target", position="source").unique([spelled, "position"], keep="first")
     members = (
-        members.join(_numbered(roster), on=DEVICE, how="left")
+        members.join(_numbered(roster.lazy()), on=DEVICE, how="left")
         .join(spellings, on=spelled, how="left")
         .with_columns(position=_position())
         .with_columns(
@@ -123,6 +126,6 @@ def with_groups(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
             pl.when(is_left_out).then(pl.col("rank")).name.keep(),
         ).rank("dense"),
     )
-    return found.join(
+    return found.lazy().join(
         members, on=[*OP, "host", "device"], how="left", nulls_equal=True, maintain_order="left"
     )

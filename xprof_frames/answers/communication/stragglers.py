@@ -10,6 +10,7 @@ from xprof_frames.core.running.runner import Combined, Plan
 from xprof_frames.core.schema import Table, flag, integer, real, text
 from xprof_frames.support.arrays import exact_sum
 from xprof_frames.support.errors import require
+from xprof_frames.support.frames import computed
 
 STRAGGLERS = Table(
     "stragglers",
@@ -56,7 +57,7 @@ def _at_collectives(met: pl.DataFrame) -> pl.DataFrame:
     met = met.with_columns(has_barrier=(pl.col("barrier_ps").count() > 0).over("op_key"))
     plain, held = met.filter(~pl.col("has_barrier")), met.filter("has_barrier")
     if held.height:
-        held = meetings.matched(held.with_columns(circle="op_key"))
+        held = computed(meetings.matched(held.lazy().with_columns(circle="op_key").drop("turn", "is_in_order")))
         at, released = pl.col("at"), pl.col("came_ps") - OFFSET
         # Groups share a barrier if none left it much before the last device came.
         is_one = (at.max() - released.min() <= (at.max() - at.min()) / 10).over("circle", "turn")

@@ -112,7 +112,7 @@ def _with_launches(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
 
 def _barriers(shard: Shard) -> pl.DataFrame:
     """When TPUs waited for each other, by the host's clock."""
-    waits = pl.concat(each.barriers(shard) for each in layout.BACKENDS.values())
+    waits = pl.concat(each.barriers(shard) for each in layout.backends(shard))
     return having(clocks.on_host(shard, waits["event_id"]), devices.keys_of(shard, waits))
 
 

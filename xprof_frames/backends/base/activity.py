@@ -7,6 +7,7 @@ from xprof_frames.core.layout import BACKENDS
 from xprof_frames.core.names import COLLECTIVES, OTHER, POINT_TO_POINT, SLICES
 from xprof_frames.core.schema import DType
 from xprof_frames.core.shard import Shard
+from xprof_frames.support.frames import computed
 
 # The column that this adds to definitions. It is filled only when asked for, since that may parse a program.
 COLUMNS: dict[str, DType] = {"moves": pl.String}
@@ -84,18 +85,14 @@ def moves(shard: Shard, definitions: pl.DataFrame) -> pl.Series:
     if not definitions.height:
         return definitions["moves"]
     place = ["plane_row", "program_id"]
-    found = definitions.select(*place, "core_type", "name", "category", "long_name", "kernel")
-    found = found.with_row_index("op")
-    parts = (
-        BACKENDS[name].wrapped(shard, found.filter(core_type=name)) for name in found["core_type"].unique()
-    )
-    found = found.join(pl.concat(parts), on="op", how="left", maintain_order="left")
+    found = definitions[[*place, "core_type", "name", "category", "long_name", "kernel"]].with_row_index("op")
+    parts = found.partition_by("core_type", as_dict=True).items()
+    wrapped = pl.concat(BACKENDS[name].wrapped(shard, part) for (name,), part in parts)
+    joined = found.lazy().join(wrapped.lazy(), on="op", how="left", maintain_order="left")
     # Every device of a job has the same ops, so each text is read once.
     texts = ["name", "category", "long_name", "kernel", "wraps"]
-    read = found.lazy().select(texts).unique().with_columns(moves=_MOVES).collect(engine="in-memory")
-    found = found.join(
-        read.drop_nulls("moves"), on=texts, how="left", nulls_equal=True, maintain_order="left"
-    )
+    read = joined.select(texts).unique().with_columns(moves=_MOVES).drop_nulls("moves")
+    found = computed(joined.join(read, on=texts, how="left", nulls_equal=True, maintain_order="left"))
     links = found.filter(_CATEGORY.str.contains(MAY_WRAP))
     if not links["moves"].count():
         return found["moves"]

@@ -11,13 +11,34 @@ from xprof_frames.backends.base.executions import Ops
 from xprof_frames.core import event_data, layout, names, stat_columns
 from xprof_frames.core.layout import BACKENDS
 from xprof_frames.core.schema import DType, conform
-from xprof_frames.core.shard import Shard
+from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.formats.space import Problem
 from xprof_frames.support.arrays import Array
+from xprof_frames.support.frames import computed, having
 
 COLLECTIVE_FACTS = pl.Schema(
     {"kind": pl.String, "payload_bytes": pl.Int64, "group_size": pl.Int64, "replica_groups": pl.String}
 )
+_MODULE_EVENTS = pl.Schema(
+    {
+        **dict.fromkeys(["event_id", "start_ps", "end_ps", "plane_row"], pl.Int64),
+        "host_key": pl.UInt32,
+        **dict.fromkeys(["device", "module"], pl.String),
+        "program_id": pl.UInt64,
+        "execution": pl.Int64,
+    }
+)
+
+
+@per_filter
+def _planes_by_core_type(shard: Shard) -> dict[tuple[str, ...], pl.DataFrame]:
+    counts = np.bincount(
+        shard.space.lines["plane"].to_numpy(), layout.kept_per_line(shard), shard.space.planes.height
+    )
+    planes = having(layout.planes(shard), events=pl.Series(counts.astype(np.int64)))
+    return planes.filter(pl.col("device").is_not_null()).partition_by("core_type", as_dict=True) | {
+        (): planes.clear()
+    }
 
 
 class Backend:
@@ -44,13 +65,16 @@ class Backend:
             BACKENDS.clear()
             BACKENDS.update({each.core_type: each for each in ranked})
 
+    def is_present(self, shard: Shard) -> bool:
+        return self.side == "host" or (self.core_type,) in _planes_by_core_type(shard)
+
     def ops(self, shard: Shard) -> Ops:
         """The definitions and executions of its ops, whatever the filter."""
         raise NotImplementedError
 
     def wrapped(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:
         """For ops that hide a transfer, their `op` and what each `wraps`: a kind of collective, or `copy`."""
-        return definitions.clear().select("op", wraps=pl.lit(None, pl.String))
+        return pl.DataFrame(schema={"op": pl.UInt32, "wraps": pl.String})
 
     def barriers(self, shard: Shard) -> pl.DataFrame:
         """The `event_data.spans` in which a device waits for the others before it starts a collective."""
@@ -58,7 +82,7 @@ class Backend:
 
     def global_ids(self, shard: Shard) -> pl.DataFrame:
         """By `plane_row`, the `global_id` that a device has in its job, where the trace records one."""
-        return layout.planes(shard).clear().select("plane_row", global_id=pl.lit(None, pl.Int64))
+        return pl.DataFrame(schema={"plane_row": pl.Int64, "global_id": pl.Int64})
 
     def trials(self, shard: Shard) -> Ops:
         """The kernels that the compiler tried out. Only XProf counts them as ops."""
@@ -75,9 +99,9 @@ class Backend:
         """
         return found.hstack(conform(found.select(kind="collective"), COLLECTIVE_FACTS))
 
-    def devices(self, shard: Shard) -> pl.DataFrame:
+    def devices(self, shard: Shard) -> pl.LazyFrame:
         """Its devices, with `plane_row`, `device`, `chip` and the number of `events` left by the filter."""
-        return self.planes(shard).select("plane_row", "device", "chip", "events")
+        return self.planes(shard).lazy().select("plane_row", "device", "chip", "events")
 
     def loops(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame | None:
         """Per definition, the `loop` that holds it, its `trips`, `is_nested` and `in_branch`; or None.
@@ -93,6 +117,8 @@ class Backend:
         `execution` that the events of one run share.
         """
         rows = layout.events_of(shard, self.core_type, "modules")
+        if not len(rows):
+            return _MODULE_EVENTS.to_frame()
         name = pl.lit(event_data.stored_names(shard, rows))
         return event_data.spans(shard, rows).with_columns(
             module=names.module_name(name), program_id=names.module_program_id(name), execution="event_id"
@@ -131,11 +157,8 @@ class Backend:
 
     def planes(self, shard: Shard) -> pl.DataFrame:
         """Its rows of `layout.planes`, with the `events` that the filter left."""
-        counts = np.bincount(
-            shard.space.lines["plane"].to_numpy(), layout.kept_per_line(shard), shard.space.planes.height
-        )
-        planes = layout.planes(shard).with_columns(events=counts.astype(np.int64))
-        return planes.filter(pl.col("device").is_not_null(), core_type=self.core_type)
+        planes = _planes_by_core_type(shard)
+        return planes.get((self.core_type,), planes[()])
 
     def plane_stats(self, shard: Shard, **types: DType) -> pl.DataFrame:
         """Per host, the first `chip` and the first value of each of these stats on its planes.
@@ -143,15 +166,16 @@ class Backend:
         Planes with events come first, since an idle device may be of another kind, such as a display's GPU.
         Floats are rates and counts, so one that is not positive and finite counts as missing.
         """
-        planes = self.planes(shard).select("plane_row", "host_key", "chip", is_idle=pl.col("events") == 0)
+        planes = self.planes(shard)[["plane_row", "host_key", "chip", "events"]]
         rows, stats = planes["plane_row"].to_numpy(), shard.space.plane_stats
         values = planes.hstack(
             [stat_columns.column(stats, name, rows, dtype) for name, dtype in types.items()]
         )
         floats = pl.col(pl.Float64)
-        return (
-            values.with_columns(pl.when(floats.is_finite() & (floats > 0)).then(floats))
-            .sort("is_idle", maintain_order=True)
+        return computed(
+            values.lazy()
+            .with_columns(pl.when(floats.is_finite() & (floats > 0)).then(floats))
+            .sort(pl.col("events") == 0, maintain_order=True)
             .group_by("host_key")
             .agg(pl.col("chip", *types).first(ignore_nulls=True))
         )

@@ -2,6 +2,8 @@
 
 import polars as pl
 
+from xprof_frames.support.frames import computed
+
 _NAME, _CATEGORY = pl.col("name"), pl.col("category")
 _MOST_ROUNDS = 8  # each round doubles the length of the chains that are followed, up to 256 links
 _STEP = r"-(?:update|done)((?:\.[[:word:]]+)*)$"
@@ -26,25 +28,26 @@ def _as_start(name: pl.Expr) -> pl.Expr:
 def start_names(links: pl.DataFrame, place: list[str]) -> pl.Series:
     """The name of the start of each link's chain. `place` are the columns within which names are unique."""
 
-    def looked_up(frame: pl.DataFrame, column: str) -> pl.Series:
-        """For the link that each row names in `column`, the name of the link before that."""
-        known = frame.select(*place, **{column: "name"}, found="before").unique([*place, column])
-        return frame.join(known, on=[*place, column], how="left", nulls_equal=True, maintain_order="left")[
-            "found"
-        ]
+    def looked_up(frame: pl.LazyFrame, column: str) -> pl.LazyFrame:
+        """Add `earlier`: the name of the link before the one that each row names in `column`."""
+        known = frame.select(*place, **{column: "name"}, earlier="before").unique([*place, column])
+        return frame.join(known, on=[*place, column], how="left", nulls_equal=True, maintain_order="left")
 
     # A done's number need not be its start's, so follow its first operand. Guess from the name only if that
     # is no link, as with a fusion, which takes the elements of its start's tuple.
     operand = pl.col("long_name").str.extract(r" = .*?%([^ ,()]+)[,)]")
     is_link = operand.str.contains(r"-(start|update)(\.[[:word:]]+)*$|^(send|recv)(\.|$)")
-    links = links.select(*place, "name", operand=operand, is_link=is_link, is_start=IS_START, before=_NAME)
-    is_operand = pl.col("is_link") | looked_up(links, "operand").is_not_null()
-    links = links.with_columns(
-        before=pl.when("is_start").then(_NAME).when(is_operand).then("operand").otherwise(_as_start(_NAME))
+    named = links.lazy().select(
+        *place, "name", operand=operand, is_link=is_link, is_start=IS_START, before=_NAME
     )
+    is_operand = pl.col("is_link") | pl.col("earlier").is_not_null()
+    before = pl.when("is_start").then(_NAME).when(is_operand).then("operand").otherwise(_as_start(_NAME))
+    links = computed(looked_up(named, "operand").select(*place, "name", before=before))
     for _ in range(_MOST_ROUNDS):
-        earlier = looked_up(links, "before").fill_null(links["before"])
-        if earlier.equals(links["before"]):
+        further = computed(
+            looked_up(links.lazy(), "before").select(*place, "name", before=pl.coalesce("earlier", "before"))
+        )
+        if further["before"].equals(links["before"]):
             break
-        links = links.with_columns(before=earlier)
+        links = further
     return links.select(start_name=_as_start(pl.col("before"))).to_series()

@@ -3,10 +3,12 @@
 import polars as pl
 
 from xprof_frames.backends.base.memories import ON_CHIP
-from xprof_frames.core import event_data
+from xprof_frames.core import event_data, layout
 from xprof_frames.core.cache import figures
-from xprof_frames.core.layout import BACKENDS, METADATA_PLANE
+from xprof_frames.core.layout import METADATA_PLANE
 from xprof_frames.core.shard import Shard
+from xprof_frames.support.arrays import nulls
+from xprof_frames.support.frames import having
 
 # The peaks of products, by how their type's name starts. 16-bit types, and other ops, use `peak_flops_per_s`.
 TYPE_PEAKS = {
@@ -20,7 +22,9 @@ PEAKS = ["peak_flops_per_s", *TYPE_PEAKS.values(), *MEMORY_PEAKS.values()]
 def hardware(shard: Shard) -> pl.DataFrame:
     """Each host's kind of device, its `PEAKS`, and its `memory_bytes`, or else an allocator's capacity."""
     found = [
-        each.hardware(shard) for each in BACKENDS.values() if each.side == "device" and not each.is_helper
+        each.hardware(shard)
+        for each in layout.backends(shard)
+        if each.side == "device" and not each.is_helper
     ]
     # A host with no device ran on a CPU, unless it holds only programs, which do not name their target.
     plane_names = shard.space.planes["name"].fill_null("").to_numpy()
@@ -28,6 +32,7 @@ def hardware(shard: Shard) -> pl.DataFrame:
     is_program = pl.col("host_key").is_in(set(shard.space.host_of_planes.tolist()) - set(traced.tolist()))
     without_devices = shard.names.select("host_key", hardware=pl.when(~is_program).then(pl.lit("CPU")))
     hosts = pl.concat([*found, without_devices], how="diagonal").unique("host_key", keep="first")
+    hosts = hosts if "memory_bytes" in hosts else having(hosts, memory_bytes=nulls(pl.Int64, hosts.height))
     is_unknown = pl.col("memory_bytes").is_null() & (pl.col("hardware") != "CPU")
     if hosts.filter(is_unknown).is_empty():
         return hosts

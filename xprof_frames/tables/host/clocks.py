@@ -67,18 +67,24 @@ def _sightings(shard: Shard) -> pl.DataFrame:
     return having(seen, keys, start_ps=pl.Series(starts_ps), end_ps=pl.Series(starts_ps + durations))
 
 
-def _without_cut_off_parts(shard: Shard, seen: pl.DataFrame) -> pl.DataFrame:
+def _without_cut_off_parts(shard: Shard, seen: pl.DataFrame) -> pl.LazyFrame:
     """Trim module events to their device's ops. One that the capture cut off reaches far past those."""
-    lines = layout.lines(shard)
-    planes = lines.filter(pl.col("line_kind") == "modules")["plane_row"].implode()
-    has_modules = (pl.col("line_kind") == "ops") & pl.col("plane_row").is_in(planes)
-    ops = event_data.extents(shard, has_modules, layout.own_times)
-    ops = ops.with_columns(host_key=layout.planes(shard)["host_key"].gather(ops["plane_row"]))
-    ops = ops.group_by(devices.keys_of(shard, ops)).agg(first=pl.min("start_ps"), last=pl.max("end_ps"))
+    kind = pl.col("line_kind")
+    lines = event_data.extents(
+        shard, (kind == "ops") & (kind == "modules").any().over("plane_row"), layout.own_times
+    )
+    keys = devices.keys_of(shard, having(lines, layout.planes(shard)["host_key"][lines["plane_row"]]))
+    ops = (
+        having(lines, keys).lazy().group_by("device_key").agg(first=pl.min("start_ps"), last=pl.max("end_ps"))
+    )
     start, end, first, last = (pl.col(name) for name in ("start_ps", "end_ps", "first", "last"))
-    return seen.join(ops, on="device_key", how="left").with_columns(
-        start_ps=pl.when(first.is_between(start + MOST_SKEW_PS, end)).then(first).otherwise(start),
-        end_ps=pl.when(last.is_between(start, end - MOST_SKEW_PS)).then(last).otherwise(end),
+    return (
+        seen.lazy()
+        .join(ops, on="device_key", how="left")
+        .with_columns(
+            start_ps=pl.when(first.is_between(start + MOST_SKEW_PS, end)).then(first).otherwise(start),
+            end_ps=pl.when(last.is_between(start, end - MOST_SKEW_PS)).then(last).otherwise(end),
+        )
     )
 
 
@@ -95,7 +101,7 @@ def _estimate(least: pl.Expr, most: pl.Expr) -> pl.Expr:
     )
 
 
-def _bounds(seen: pl.DataFrame) -> pl.DataFrame:
+def _bounds(seen: pl.LazyFrame) -> pl.LazyFrame:
     """Each device's bounds on its offset.
 
     Real traces record some ends far too late. Their completions count as `misfits`, and bound nothing.
@@ -115,15 +121,15 @@ def _bounds(seen: pl.DataFrame) -> pl.DataFrame:
 @remembered
 def offsets(shard: Shard) -> pl.DataFrame:
     """A row per `device_key`, with its `offset_ps`, null if the trace cannot tell, and the evidence."""
-    bounds = _bounds(_without_cut_off_parts(shard, _sightings(shard)))
-    known = devices.devices(shard)
+    bounds = computed(_bounds(_without_cut_off_parts(shard, _sightings(shard))))
+    known, bounded = devices.devices(shard).lazy(), bounds["device_key"].to_list()
     is_host = pl.col("shares_host_clock") | pl.col("device").is_null()
-    has_own = pl.col("device_key").is_in(bounds["device_key"].implode())
+    has_own = pl.col("device_key").is_in(bounded)
     # A SparseCore takes its chip's bounds, unless it has some and the chip has none.
-    follows_chip = ~has_own | pl.col("leader_key").is_in(bounds["device_key"].implode())
-    return (
+    follows_chip = ~has_own | pl.col("leader_key").is_in(bounded)
+    return computed(
         known.with_columns(clock=pl.when(follows_chip).then("leader_key").otherwise("device_key"))
-        .join(bounds, left_on="clock", right_on="device_key", how="left", maintain_order="left")
+        .join(bounds.lazy(), left_on="clock", right_on="device_key", how="left", maintain_order="left")
         .with_columns(
             pl.when(is_host).then(0).otherwise(name).alias(name)
             for name in ("min_offset_ps", "max_offset_ps")
@@ -146,13 +152,13 @@ def offsets(shard: Shard) -> pl.DataFrame:
 @remembered
 def line_offsets(shard: Shard) -> pl.Series:
     """The `offset_ps` of each line: 0 off the devices, and null where it is unknown."""
-    return offsets(shard)["offset_ps"].gather(_line_devices(shard))
+    return offsets(shard)["offset_ps"][_line_devices(shard)]
 
 
 def on_host(shard: Shard, event_ids: pl.Series) -> pl.DataFrame:
     """`start_ps` and `end_ps` of events by their host's clock; as recorded where `offset_ps` is null."""
     rows = event_ids.to_numpy()
     starts, durations = layout.own_times(shard, rows)
-    offset = line_offsets(shard).gather(shard.space.line_of(rows))
+    offset = line_offsets(shard)[shard.space.line_of(rows)]
     moved = offset.fill_null(0) + pl.Series(starts)
     return pl.DataFrame({"start_ps": moved, "end_ps": moved + pl.Series(durations), "offset_ps": offset})

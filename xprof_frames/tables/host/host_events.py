@@ -29,7 +29,7 @@ _ROLE = pl.col("role")
 def rows(shard: Shard) -> Array:
     """The events of the table, whatever the filter."""
     on_threads = layout.events_of(shard, "HOST", "thread")
-    ops = np.concatenate([each.host_events(shard) for each in layout.BACKENDS.values()])
+    ops = np.concatenate([each.host_events(shard) for each in layout.backends(shard)])
     return np.setdiff1d(on_threads, ops, assume_unique=True) if len(ops) else on_threads
 
 

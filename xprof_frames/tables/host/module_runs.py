@@ -3,9 +3,9 @@
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.core import devices, event_data
-from xprof_frames.core.layout import BACKENDS
+from xprof_frames.core import devices, event_data, layout
 from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.support.frames import computed, having
 
 RUN_KEY = ["device_key", "module", "program_id", "execution"]
 # The aggregates that give the span of a group of rows.
@@ -15,16 +15,17 @@ SPAN = (pl.col("start_ps").min(), pl.col("end_ps").max())
 @remembered
 def module_events(shard: Shard) -> pl.DataFrame:
     """The events that stand for a device's work, such as modules on a TPU and kernels on a GPU."""
-    found = pl.concat(each.module_events(shard) for each in BACKENDS.values())
-    return found.with_columns(devices.keys_of(shard, found)).drop("device")
+    events = pl.concat(each.module_events(shard) for each in layout.backends(shard))
+    return having(events, devices.keys_of(shard, events))
 
 
 @remembered
 def module_runs(shard: Shard) -> pl.DataFrame:
     """The runs by device and start. `module_run` is their row, and `event_id` their first event."""
     is_named = pl.col("module").is_not_null() | pl.col("program_id").is_not_null()
-    return (
+    return computed(
         module_events(shard)
+        .lazy()
         .filter(is_named, pl.col("execution").is_not_null())
         .group_by(RUN_KEY)
         .agg(*SPAN, pl.col("host_key").first(), pl.col("event_id").get(pl.col("start_ps").arg_min()))
@@ -37,6 +38,6 @@ def module_runs(shard: Shard) -> pl.DataFrame:
 def run_of(shard: Shard, ops: pl.DataFrame) -> pl.Series:
     """The `module_run` in which each op starts, or null. `ops` has `device_key` and `event_id`."""
     start = event_data.recorded_starts(shard, ops["event_id"])
-    runs = module_runs(shard).select("device_key", "start_ps", "end_ps", "module_run")
-    instants = ops.select("device_key", start_ps=start, end_ps=start)
+    runs = module_runs(shard)[["device_key", "start_ps", "end_ps", "module_run"]]
+    instants = having(ops[["device_key"]], start_ps=start, end_ps=start)
     return intervals.containing(instants, runs, "device_key")["module_run"]

@@ -18,11 +18,11 @@ from xprof_frames.backends.base.executions import (
 )
 from xprof_frames.core import devices, layout, lazy, links, names
 from xprof_frames.core.cache import figures
-from xprof_frames.core.layout import BACKENDS
 from xprof_frames.core.schema import Table, flag, integer, real, shared, text
 from xprof_frames.core.shard import Shard, Shards, per_filter, remembered
 from xprof_frames.hlo import terms
 from xprof_frames.support.arrays import chunks, first_alike, flagged, number_distinct, run_starts, saturate
+from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host.module_runs import SPAN
 from xprof_frames.tables.ops import iterations
 from xprof_frames.tables.raw import events
@@ -91,10 +91,10 @@ def _by_host(shard: Shard, parts: Sequence[Ops]) -> Ops:
 @remembered
 def _all_ops(shard: Shard, side: str) -> Ops:
     if side in SIDES:
-        return _by_host(shard, [each.ops(shard) for each in BACKENDS.values() if each.side == side])
+        return _by_host(shard, [each.ops(shard) for each in layout.backends(shard) if each.side == side])
     on_device = _all_ops(shard, "device")
     if side == "with_trials":
-        return _by_host(shard, [on_device, *(each.trials(shard) for each in BACKENDS.values())])
+        return _by_host(shard, [on_device, *(each.trials(shard) for each in layout.backends(shard))])
     with_devices = definitions(shard, on_device, "host_key").to_series().unique()
     if side == "main" and len(with_devices) == len(shard.hosts):
         return on_device
@@ -131,7 +131,7 @@ def definitions(shard: Shard, found: Ops, *columns: str) -> pl.DataFrame:
     if not {*activity.COLUMNS, *activity.DERIVED}.isdisjoint(columns):
         if "moves" not in found.derived:
             found.derived["moves"] = activity.moves(shard, own)
-        own = own.with_columns(found.derived["moves"])
+        own = having(own, found.derived["moves"])
     missing = [name for name in columns if name not in own.columns and name not in found.derived]
     if wanted := {name: DERIVED[name] for name in missing if name in DERIVED}:
         found.derived.update(_derived(own, wanted).to_dict())
@@ -139,7 +139,7 @@ def definitions(shard: Shard, found: Ops, *columns: str) -> pl.DataFrame:
         if name == "device_key":
             found.derived[name] = devices.keys_of(shard, definitions(shard, found, "host_key", "device"))
         elif name not in DERIVED:
-            found.derived[name] = layout.planes(shard)[name].gather(own["plane_row"])
+            found.derived[name] = layout.planes(shard)[name][own["plane_row"]]
     return pl.DataFrame(
         {name: found.derived[name] if name in found.derived else own[name] for name in columns}
     )
@@ -154,7 +154,7 @@ def _iterations(shard: Shard) -> pl.Series:
 def column(shard: Shard, found: Ops, executions: pl.DataFrame, name: str) -> pl.Series:
     """Any column of `ops`, or of a definition, for some of the executions."""
     if name in (*DERIVED, *DEFINITIONS, "run", "host", "host_key", "device_key"):
-        values = definitions(shard, found, name).to_series().gather(executions["op"])
+        values = definitions(shard, found, name).to_series()[executions["op"]]
         if name not in COSTS or "occurrences" not in executions.columns:
             return values
         count, unit = execution_column(executions, "occurrences"), pl.lit(values)
@@ -186,9 +186,7 @@ def _narrow(shard: Shard, *, is_aggregated: bool) -> pl.DataFrame:
     further = [execution_column(ran, name) for name in ("end_ps", "execution_id")]
     keys = definitions(shard, found, "device_key").to_series()
     # Piece by piece, since Polars would copy all columns to line a new one up with them.
-    return pl.concat(
-        (part.with_columns(keys.gather(part["op"]), *further) for part in chunks(ran)), rechunk=False
-    )
+    return pl.concat((part.with_columns(keys[part["op"]], *further) for part in chunks(ran)), rechunk=False)
 
 
 @per_filter
@@ -196,9 +194,17 @@ def timed(shard: Shard) -> pl.DataFrame:
     """The main side's executions that have a place in time. Most answers start from this narrow frame."""
     if shard.is_filtered:
         return shard.visible(timed(shard.whole))
-    return _narrow(shard, is_aggregated=False).select(
-        "event_id", "execution_id", "op", "device_key", "start_ps", "end_ps", "duration_ps", "self_time_ps"
-    )
+    columns = [
+        "event_id",
+        "execution_id",
+        "op",
+        "device_key",
+        "start_ps",
+        "end_ps",
+        "duration_ps",
+        "self_time_ps",
+    ]
+    return _narrow(shard, is_aggregated=False)[columns]
 
 
 @per_filter
@@ -220,7 +226,13 @@ def extents(shard: Shard) -> pl.DataFrame:
         spans = {"start_ps": np.minimum.reduceat(starts, first), "end_ps": np.maximum.reduceat(ends, first)}
         return pl.DataFrame({"device_key": keys[first], **spans})
 
-    return pl.concat(map(of_runs, chunks(timed(shard)))).group_by("device_key").agg(SPAN).sort("device_key")
+    return computed(
+        pl.concat(map(of_runs, chunks(timed(shard))))
+        .lazy()
+        .group_by("device_key")
+        .agg(SPAN)
+        .sort("device_key")
+    )
 
 
 @figures(first_op_ps=pl.Int64, last_op_ps=pl.Int64)
@@ -244,7 +256,7 @@ def timed_where(shard: Shard, condition: pl.Expr, *columns: pl.Expr) -> pl.DataF
     known = facts(shard, *needed).select(*columns, passes=condition.fill_null(False))
     ran = timed(shard)
     ran = flagged(ran, "op", known["passes"].to_numpy()).rechunk() if known["passes"].any() else ran.clear()
-    return ran.hstack(known.drop("passes")[ran["op"]]) if columns else ran
+    return ran.hstack(known[known.columns[:-1]][ran["op"]]) if columns else ran
 
 
 def table(shards: Shards) -> pl.LazyFrame:

@@ -132,7 +132,7 @@ def totals(shard: Shard, side: str, columns: Sequence[str], by: Sequence[str] = 
             keys = rows.select("run", "host").join(shard.names, on=["run", "host"], maintain_order="left")
             rows = carried.with_ids(rows.with_columns(keys["host_key"]), ids)
         return rows.lazy().filter(ops.DERIVED["side"] == side).select(wanted).collect(engine="in-memory")
-    return computed(shard, side, columns, by).select(*columns, *(f"by_{name}" for name in by))
+    return computed(shard, side, columns, by)[[*columns, *(f"by_{name}" for name in by)]]
 
 
 def total_cost(name: str) -> pl.Expr:

@@ -5,9 +5,10 @@ import polars as pl
 from xprof_frames.backends.base import chains
 from xprof_frames.backends.base.activity import ACROSS_SLICES
 from xprof_frames.backends.base.executions import Ops, combine
-from xprof_frames.core import devices
+from xprof_frames.core import devices, layout
 from xprof_frames.core.layout import BACKENDS
 from xprof_frames.core.shard import Shard, per_filter, remembered
+from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host.module_runs import SPAN
 from xprof_frames.tables.ops import ops
 
@@ -21,23 +22,34 @@ _RENDEZVOUS = pl.coalesce(
     pl.when(ACROSS_SLICES.is_not_null()).then("long_name").str.extract(pattern)
     for pattern in (r'_xla_host_transfer_rendezvous="([^"]*)', r"channel_id=(\d+)", "(megascale)")
 )
+_PAIRS = pl.Schema(
+    {"event_id": pl.UInt32, "done_event_id": pl.UInt32, "done_start_ps": pl.Int64, "done_end_ps": pl.Int64}
+)
 _TRAITS = {"is_done": chains.IS_DONE, "rendezvous": _RENDEZVOUS}
 
 
 @per_filter
 def async_pairs(shard: Shard) -> pl.DataFrame:
     """Per async start that has a done: `event_id`, `done_event_id`, `done_start_ps` and `done_end_ps`."""
-    links = ops.facts(shard, *_OP, "category", "long_name", "core_type").with_row_index("op")
-    links = links.filter(chains.IS_LINK, ops.ON_DEVICE).with_columns(pl.col("program_id").fill_null(0))
-    links = links.with_columns(chain=chains.start_names(links, _PROGRAM)).select(
-        "op",
-        chain=pl.struct(*_PROGRAM, "chain").rank("dense"),
-        is_start=chains.IS_START,
-        is_done=chains.IS_DONE,
+    links = ops.facts(shard, *_OP, "category", "long_name", "core_type").with_row_index("op").lazy()
+    ends = computed(
+        links.filter(chains.IS_LINK, ops.ON_DEVICE).with_columns(pl.col("program_id").fill_null(0))
     )
-    ran = ops.timed_where(shard, chains.IS_LINK).join(links, on="op").sort("start_ps", "event_id")
+    if not ends.height:
+        return _PAIRS.to_frame()
+    links = (
+        having(ends, chain=chains.start_names(ends, _PROGRAM))
+        .lazy()
+        .select(
+            "op",
+            chain=pl.struct(*_PROGRAM, "chain").rank("dense"),
+            is_start=chains.IS_START,
+            is_done=chains.IS_DONE,
+        )
+    )
+    ran = ops.timed_where(shard, chains.IS_LINK).lazy().join(links, on="op").sort("start_ps", "event_id")
     starts = ran.filter("is_start", pl.struct(_EXECUTION).is_first_distinct())
-    return (
+    return computed(
         ran.filter("is_done")
         .join_asof(starts, on="start_ps", by="chain", check_sortedness=False)
         .select(
@@ -53,7 +65,7 @@ def async_pairs(shard: Shard) -> pl.DataFrame:
 
 @remembered
 def _async_ops(shard: Shard) -> Ops:
-    return combine([each.async_ops(shard) for each in BACKENDS.values()])
+    return combine([each.async_ops(shard) for each in layout.backends(shard)])
 
 
 @per_filter
@@ -62,7 +74,7 @@ def shown_whole(shard: Shard) -> pl.DataFrame:
     found = _async_ops(shard)
     ran = shard.visible(found.executions)
     facts = ops.definitions(shard, found, *_FACTS, "category").with_columns(**_TRAITS)
-    spans = ran.select("event_id", "start_ps", end_ps=pl.col("start_ps") + pl.col("duration_ps"))
+    spans = having(ran[["event_id", "start_ps"]], end_ps=ran["start_ps"] + ran["duration_ps"])
     return spans.hstack(facts[ran["op"]]).filter(_MOVES)
 
 
@@ -127,19 +139,20 @@ def _with_recvs_joined(found: pl.DataFrame) -> pl.DataFrame:
 @per_filter
 def transfers(shard: Shard) -> pl.DataFrame:
     """The transfers by device and start, each with the facts and the `event_id` of the op that starts it."""
-    pairs = async_pairs(shard)
-    ran = _as_executions(shard, moving_ops(shard).filter("on_device", ~pl.col("is_update")))
+    pairs = async_pairs(shard).lazy()
+    ran = _as_executions(shard, moving_ops(shard).filter("on_device", ~pl.col("is_update"))).lazy()
     ran = ran.join(pairs, left_on="event_id", right_on="done_event_id", how="anti")
     ran = ran.join(pairs, on="event_id", how="left")
     paired = ran.filter(pl.col("done_end_ps").is_not_null()).with_columns(end_ps="done_end_ps")
     # The async line tells of transfers whose two ends are not both among the ops.
-    whole = shown_whole(shard).join(paired, on=_OP, how="anti", nulls_equal=True)
+    whole = shown_whole(shard).lazy().join(paired, on=_OP, how="anti", nulls_equal=True)
     single = ran.filter(pl.col("done_end_ps").is_null()).join(whole, on=_OP, how="anti", nulls_equal=True)
-    found = pl.concat(
+    parts = (
         each.select(*_FACTS, *_TRAITS, "event_id", "start_ps", "end_ps") for each in (paired, single, whole)
     )
-    return (
-        _with_recvs_joined(found)
+    return computed(
+        _with_recvs_joined(computed(pl.concat(parts)))
+        .lazy()
         .with_columns(duration_ps=pl.col("end_ps") - pl.col("start_ps"))
         .sort("device_key", "start_ps", "name", "event_id")
     )
@@ -152,10 +165,11 @@ def described(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
     """
     keys = ["host_key", "core_type", "module", "program_id", "name", "collective"]
     found = devices.described(shard, found, "host_key", "core_type")
-    distinct = found.filter(activity="collective").select(*keys, "long_name").unique(keys, keep="first")
-    facts = pl.concat(
-        each.collective_facts(shard, distinct.filter(core_type=name)) for name, each in BACKENDS.items()
+    distinct = computed(
+        found.lazy().filter(activity="collective").select(*keys, "long_name").unique(keys, keep="first")
     )
+    parts = distinct.partition_by("core_type", as_dict=True) or {("HOST",): distinct}
+    facts = pl.concat(BACKENDS[name].collective_facts(shard, part) for (name,), part in parts.items()).lazy()
     facts = facts.drop("long_name").with_columns(groups_key=pl.col("replica_groups").hash())
-    found = found.join(facts, on=keys, how="left", nulls_equal=True, maintain_order="left")
-    return found.with_columns(kind=pl.coalesce("kind", "activity"))
+    joined = found.lazy().join(facts, on=keys, how="left", nulls_equal=True, maintain_order="left")
+    return computed(joined.with_columns(kind=pl.coalesce("kind", "activity")))

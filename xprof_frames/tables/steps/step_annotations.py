@@ -4,8 +4,7 @@ import numpy as np
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.core import event_data, links
-from xprof_frames.core.layout import BACKENDS
+from xprof_frames.core import event_data, layout, links
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.support.arrays import Array, nullable
 from xprof_frames.support.frames import having
@@ -139,7 +138,7 @@ def annotated_steps(shard: Shard) -> Array:
     led, causes = links.led_by(shard, rows)
     steps[led] = steps[causes]
     # An op on the host that no link leads to, as of TensorFlow's thread pool, has the step that it lies in.
-    ops = np.concatenate([each.host_events(shard) for each in BACKENDS.values()])
+    ops = np.concatenate([each.host_events(shard) for each in layout.backends(shard)])
     if len(ops := np.setdiff1d(ops[steps[ops] == NO_STEP], rows)):
         steps[ops] = steps_at(event_data.spans(shard, ops), markers, "host_key").fill_null(NO_STEP)
     return steps

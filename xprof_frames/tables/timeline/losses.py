@@ -8,6 +8,7 @@ from xprof_frames.core.cache import figures
 from xprof_frames.core.checks import DIAGNOSTICS
 from xprof_frames.core.names import COPY_KERNEL, FILL_KERNEL
 from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.support.frames import computed, having
 from xprof_frames.support.units import time_text
 from xprof_frames.tables.host import module_runs
 from xprof_frames.tables.host.module_runs import SPAN
@@ -23,33 +24,31 @@ _MESSAGES = {
     "partial_device_trace": "the device trace covers a small part of the host's work, and {} are lost",
     "launches_without_work": "the host launched work that the device's trace lacks, and {} are lost",
 }
-_SPAN = ["device_key", "start_ps", "end_ps"]
+_NONE = pl.DataFrame(schema={"device_key": pl.UInt32, "start_ps": pl.Int64, "end_ps": pl.Int64})
+_SPAN = _NONE.columns
 
 
 def _dropped(shard: Shard) -> pl.DataFrame:
     """The spans of the events that say that a device dropped its trace buffers."""
-    is_marker = (shard.space.metadata["name"] == _DROPPED).fill_null(False).to_numpy()
-    if not is_marker.any():
-        return ops.extents(shard).clear().select(_SPAN)
+    if _DROPPED not in shard.space.metadata["name"]:
+        return _NONE
     rows = shard.space.rows_of(layout.lines_where(shard, pl.col("device").is_not_null()))
-    found = event_data.spans(shard, event_data.named(shard, rows, _DROPPED), device_clock=True)
-    return found.with_columns(devices.keys_of(shard, found)).select(_SPAN)
+    marks = event_data.spans(shard, event_data.named(shard, rows, _DROPPED), device_clock=True)
+    return having(marks, devices.keys_of(shard, marks))[_SPAN]
 
 
-def _host_marks(shard: Shard) -> pl.DataFrame:
+def _host_marks(shard: Shard) -> pl.LazyFrame:
     """What shows that a host gave its devices work: its step annotations, or else its launches."""
-    annotations = step_annotations.host_steps(shard).select("host_key", "start_ps", "end_ps")
-    launches = roles.spans(shard, "execute")
+    columns, steps = ["host_key", "start_ps", "end_ps"], step_annotations.host_steps(shard).lazy()
     # One launch shows under several names, and on a thread per device, so only the commonest kind counts.
-    kind = pl.struct("entry", "line")
-    launches = launches.with_columns(kind=kind.rank("dense")).with_columns(count=pl.len().over("kind"))
+    launches = roles.spans(shard, "execute").lazy().join(steps, on="host_key", how="anti")
+    launches = launches.with_columns(kind=pl.struct("entry", "line").rank("dense")).with_columns(
+        count=pl.len().over("kind")
+    )
     launches = launches.filter(
         pl.col("kind") == pl.col("kind").sort_by("count", "kind").last().over("host_key")
     )
-    unannotated = launches.join(annotations, on="host_key", how="anti")
-    return pl.concat(
-        [annotations.with_columns(is_step=True), unannotated.select(*annotations.columns, is_step=False)]
-    )
+    return pl.concat([steps.select(*columns, is_step=True), launches.select(*columns, is_step=False)])
 
 
 def _most_recorded(shard: Shard, traced: pl.DataFrame) -> pl.DataFrame:
@@ -64,9 +63,11 @@ def _uncovered(shard: Shard) -> pl.DataFrame:
     """The time before and after the devices' trace, on hosts where most marks lie outside that trace."""
     traced = devices.described(shard, ops.extents(shard), "host_key", "device", "is_helper")
     traced = traced.drop_nulls("device")
-    extents = traced.group_by("host_key").agg(first=pl.col("start_ps").min(), last=pl.col("end_ps").max())
+    extents = (
+        traced.lazy().group_by("host_key").agg(first=pl.col("start_ps").min(), last=pl.col("end_ps").max())
+    )
     is_before, is_after = pl.col("end_ps") < pl.col("first"), pl.col("start_ps") > pl.col("last")
-    suspects = (
+    suspects = computed(
         _host_marks(shard)
         .join(extents, on="host_key")
         .group_by("host_key")
@@ -80,7 +81,7 @@ def _uncovered(shard: Shard) -> pl.DataFrame:
         .filter(2 * (pl.col("before") + pl.col("after")) >= pl.col("marks"))
     )
     if not suspects.height:  # the usual case, which then need not find the steps
-        return traced.clear().select(_SPAN)
+        return _NONE
     # A clock that is far off also puts marks outside, but then the devices recorded about as many.
     recorded = pl.when("is_step").then("steps").otherwise("runs")
     short = suspects.join(_most_recorded(shard, traced), on="host_key")
@@ -119,7 +120,7 @@ def _unanswered(shard: Shard) -> pl.DataFrame:
     It reaches from the work of the launch before to that of the next one, or to the end of the host's trace.
     """
     if not len(layout.lines_of(shard, "GPU", "ops")) or not (calls := _launches(shard))["device"].has_nulls():
-        return ops.extents(shard).clear().select(_SPAN)
+        return _NONE
     is_lost = pl.col("device").is_null()
     nearest = pl.col("device").forward_fill().backward_fill().over("host_key", "device_id")
     calls = calls.with_columns(is_lost=is_lost, device=nearest).drop_nulls("device")
@@ -147,9 +148,12 @@ def _unanswered(shard: Shard) -> pl.DataFrame:
 @remembered
 def lost(shard: Shard) -> pl.DataFrame:
     """The lost spans, which are disjoint, with their `device_key`, `duration_ps` and `kind`."""
-    dropped = intervals.union(_dropped(shard), "device_key")
-    unanswered = intervals.subtract(_unanswered(shard), dropped, "device_key")
-    uncovered = _uncovered(shard).join(unanswered, on="device_key", how="anti")
+    dropped, unanswered, uncovered = _dropped(shard), _unanswered(shard), _uncovered(shard)
+    if not dropped.height + unanswered.height + uncovered.height:
+        return having(_NONE, duration_ps=_NONE["end_ps"], kind=pl.Series(dtype=pl.String))
+    dropped = intervals.union(dropped, "device_key")
+    unanswered = intervals.subtract(unanswered, dropped, "device_key")
+    uncovered = uncovered.join(unanswered, on="device_key", how="anti")
     kinds = {
         "dropped_buffers": dropped,
         "launches_without_work": unanswered,
@@ -161,24 +165,23 @@ def lost(shard: Shard) -> pl.DataFrame:
 def within(shard: Shard, windows: pl.DataFrame) -> pl.Series:
     """The lost time within each window, given by `device_key`, `start_ps` and `end_ps`."""
     if not lost(shard).height:
-        return pl.zeros(windows.height, pl.Int64, eager=True)
+        return pl.Series([0]).new_from_index(0, windows.height)
     return intervals.covered(windows.select(_SPAN), lost(shard), "device_key")["covered_ps"]
 
 
 @figures(**dict.fromkeys(_MESSAGES, pl.Int64))
 def _most_lost(shard: Shard) -> pl.DataFrame:
     """Per host and kind of loss, the most time that one of its devices lost."""
-    spans = devices.described(shard, lost(shard), "host_key")
+    spans = devices.described(shard, lost(shard), "host_key").lazy()
     times = spans.group_by("host_key", "device_key", "kind").agg(pl.col("duration_ps").sum())
-    return times.group_by("host_key").agg(
-        pl.col("duration_ps").filter(pl.col("kind") == kind).max().alias(kind) for kind in _MESSAGES
-    )
+    most = (pl.col("duration_ps").filter(pl.col("kind") == kind).max().alias(kind) for kind in _MESSAGES)
+    return computed(times.group_by("host_key").agg(most))
 
 
 def longest(shard: Shard) -> pl.DataFrame:
     """Per host that lost time, the `lost_ps` of its worst device."""
-    found = shard.names.with_columns(_most_lost(shard.whole).select(lost_ps=pl.sum_horizontal(*_MESSAGES)))
-    return found.filter(pl.col("lost_ps") > 0).select("run", "host", "lost_ps")
+    hosts = _most_lost(shard.whole).lazy().select("run", "host", lost_ps=pl.sum_horizontal(*_MESSAGES))
+    return computed(hosts.filter(pl.col("lost_ps") > 0))
 
 
 def problems(shard: Shard) -> pl.DataFrame:

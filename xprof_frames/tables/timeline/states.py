@@ -7,6 +7,7 @@ from xprof_frames.core import devices
 from xprof_frames.core.schema import integer
 from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.support.arrays import chunks, filtered, in_threads
+from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host.module_runs import SPAN
 from xprof_frames.tables.ops import ops, transfers
 from xprof_frames.tables.timeline import losses
@@ -31,8 +32,8 @@ def _without_lost(shard: Shard, stretches: pl.DataFrame) -> pl.DataFrame:
 def _moving(shard: Shard) -> pl.DataFrame:
     """The spans of the collectives and copies, and of their ops, on the devices that have ops."""
     parts = (transfers.moving_ops(shard), transfers.transfers(shard))
-    found = pl.concat(each.select(*_STRETCH, "activity") for each in parts)
-    return found.filter(pl.col("device_key").is_in(ops.extents(shard)["device_key"].implode()))
+    moving = pl.concat(each[[*_STRETCH, "activity"]] for each in parts)
+    return moving.filter(pl.col("device_key").is_in(ops.extents(shard)["device_key"].to_list()))
 
 
 @per_filter
@@ -45,7 +46,7 @@ def under_way(shard: Shard, activity: str) -> pl.DataFrame:
 def _compute(shard: Shard) -> pl.DataFrame:
     """When each device computed. A loop computes throughout, except while a collective or copy in it runs."""
     computes = (ops.facts(shard, "activity").to_series() == "compute").to_numpy()
-    moving = transfers.moving_ops(shard).select(_STRETCH)
+    moving = transfers.moving_ops(shard)[_STRETCH]
 
     def of_part(part: pl.DataFrame) -> pl.DataFrame:
         is_compute = computes.take(part["op"].to_numpy())
@@ -79,11 +80,12 @@ def state(shard: Shard, name: str) -> pl.DataFrame:
 @per_filter
 def spans(shard: Shard) -> pl.DataFrame:
     """Per device, the time from its first activity to its last. `duration_ps` is without lost time."""
-    both = pl.concat(each.select(_STRETCH) for each in (ops.extents(shard), _moving(shard)))
-    found = both.group_by("device_key").agg(SPAN).sort("device_key")
-    return found.with_columns(duration_ps=pl.col("end_ps") - pl.col("start_ps") - losses.within(shard, found))
+    both = pl.concat(each[_STRETCH] for each in (ops.extents(shard), _moving(shard)))
+    whole = computed(both.lazy().group_by("device_key").agg(SPAN).sort("device_key"))
+    return having(whole, duration_ps=whole["end_ps"] - whole["start_ps"] - losses.within(shard, whole))
 
 
+@per_filter
 def spans_of_main_cores(shard: Shard) -> pl.DataFrame:
     """The labelled `spans` of devices, without those of helpers and of a host's own threads."""
     found = devices.labelled(shard, spans(shard), "is_helper")
@@ -92,12 +94,12 @@ def spans_of_main_cores(shard: Shard) -> pl.DataFrame:
 
 def covered(shard: Shard, windows: pl.DataFrame, name: str) -> pl.Series:
     """How long a device was in a state within each of these windows."""
-    return intervals.covered(windows.select(_STRETCH), state(shard, name), "device_key")["covered_ps"]
+    return intervals.covered(windows[_STRETCH], state(shard, name), "device_key")["covered_ps"]
 
 
 def split(shard: Shard, windows: pl.DataFrame) -> pl.DataFrame:
     """Add the four `PARTS` and `lost_ps`, which add up to the length of each window of a device."""
     busy = {part: covered(shard, windows, name) for name, part in BUSY_PARTS.items()}
-    return windows.with_columns(**busy, lost_ps=losses.within(shard, windows)).with_columns(
+    return having(windows, **busy, lost_ps=losses.within(shard, windows)).with_columns(
         idle_ps=pl.col("end_ps") - pl.col("start_ps") - pl.sum_horizontal(*busy, "lost_ps")
     )
