@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 # An answer's file is named as its table.
 _FOLDERS = {
     "answers.costs": "runs op_metrics kernels calls roofline utilization",
-    "answers.timeline": "steps overlap timeline clocks compilations",
+    "answers.timeline": "steps step_kinds overlap timeline clocks compilations",
     "answers.idle": "idle idle_gaps idle_causes",
     "answers.communication": "collectives copies offloads stragglers",
     "answers.memory": "memory peak_memory memory_timeline",

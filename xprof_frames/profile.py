@@ -406,6 +406,14 @@ class Profile:
         """
         return self._answer("calls", pattern, kind, each)
 
+    def step_kinds(self) -> pl.DataFrame:
+        """Each kind of step, such as a decode or a prefill of one length, with its count and its times.
+
+        >>> xf.example().step_kinds().select("kind", "steps").rows()
+        [('train_step', 8)]
+        """
+        return self._answer("step_kinds")
+
     def overlap(self) -> pl.DataFrame:
         """Compute, collective and copy time per device, hidden and exposed.
 

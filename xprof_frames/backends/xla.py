@@ -95,8 +95,8 @@ def with_module_runs(
 ) -> pl.DataFrame:
     """`Backend.module_events` from the spans of ops, on a device that records no event per program.
 
-    Without `run_ids`, a run starts each time that the program's first op comes round again. `started`
-    numbers the op that each event starts, if any.
+    Without `run_ids`, a run starts when any op that runs as often as the program's first comes round again.
+    `started` numbers the op that each event starts, if any.
     """
     rows = ops["event_id"].to_numpy()
     ops = ops.with_columns(
@@ -107,11 +107,19 @@ def with_module_runs(
     if not ops["execution"].has_nulls():
         return ops
     program, op = ["host_key", "device", "module", "program_id"], pl.col("op")
-    comes_round = op.eq_missing(op.first(ignore_nulls=True))
-    rounds = comes_round.cum_sum().over(program, order_by="start_ps").cast(pl.Int64)
+    count = pl.col("count")
+    rounds = (
+        pl.when(count == count.first(ignore_nulls=True)).then("nth").cum_max().forward_fill().fill_null(0)
+    )
+    rounds = rounds.over(program, order_by="start_ps").cast(pl.Int64)
     is_known = pl.col("execution").is_not_null().any().over(program)
-    ops = ops.with_columns(op=started(shard, rows))
-    return ops.with_columns(execution=pl.when(is_known).then("execution").otherwise(rounds)).drop("op")
+    counted = ops.with_columns(op=started(shard, rows)).with_columns(
+        nth=op.cum_count().over(*program, op, order_by="start_ps"),
+        count=pl.when(op.is_not_null()).then(pl.len().over(*program, op)),
+    )
+    return counted.with_columns(execution=pl.when(is_known).then("execution").otherwise(rounds)).select(
+        ops.columns
+    )
 
 
 def recorded(shard: Shard, examples: Array) -> pl.DataFrame:

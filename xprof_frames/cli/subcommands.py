@@ -205,6 +205,7 @@ QUESTIONS: dict[str, dict[str, str | None]] = {
     },
     "What does the device wait for?": {
         "steps": "each step, split into compute, exposed collective, exposed copy and idle",
+        "step-kinds": "the kinds of steps, such as prefills and decodes, with their times",
         "idle": "busy and idle time per device",
         "idle-causes": "idle time by cause: input, compiling, syncs, dispatch and more",
         "idle-gaps": "gaps between ops, and what the host was doing",

@@ -179,7 +179,7 @@ class _Peers:
         self._settled: dict[tuple[str, str], pl.DataFrame] = {}
 
     def has_others(self, host: Host) -> bool:
-        return len(self._runs.get(host.run, ())) > 1
+        return len(self._runs.get(host.run, ())) > 1 or any(run == host.run for _, run in self._settled)
 
     def settled(self, name: str, hosts: Sequence[Host]) -> dict[str, pl.DataFrame]:
         """The result of the `across_run` function of this name, for each run that has hosts besides these."""

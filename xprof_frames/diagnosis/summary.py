@@ -36,7 +36,8 @@ _PARTS = [name.removesuffix("_ps") for name in states.PARTS]
 _STEP_SOURCES = {
     "steps_line": "the Steps line",
     "annotation": "host annotations",
-    "module": "the loop of programs",
+    "module": "the pattern of programs",
+    "while": "the turns of a loop",
 }
 _NOTABLE_SHARE, _NOTABLE_SKEW = 0.01, 0.1
 _Figures = dict[str, Any]  # a row of `overview`

@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from xprof_frames.core.names import COLLECTIVES
@@ -66,6 +67,18 @@ class CostModel:
         if module.depth > _MOST_RECURSION:
             for computation in module.callees_first:
                 self._callee(computation)
+
+    @cached_property
+    def multiplies(self) -> bool:
+        """Whether the program has a matrix product, a convolution or fused attention."""
+        return any(
+            products.is_product(each) or attention.is_attention(each) for each in self.module.instructions()
+        )
+
+    @cached_property
+    def argument_bytes(self) -> int:
+        arguments = (each for each in self.module.entry.instructions if each.opcode == "parameter")
+        return sum(array.size_bytes or 0 for each in arguments for array in each.shape.arrays)
 
     def cost(self, instruction: Instruction) -> Cost:
         """The cost of an instruction. Nothing is known of one whose fields contradict each other."""

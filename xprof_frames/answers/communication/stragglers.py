@@ -57,7 +57,9 @@ def _at_collectives(met: pl.DataFrame) -> pl.DataFrame:
     met = met.with_columns(has_barrier=(pl.col("barrier_ps").count() > 0).over("op_key"))
     plain, held = met.filter(~pl.col("has_barrier")), met.filter("has_barrier")
     if held.height:
-        held = computed(meetings.matched(held.lazy().with_columns(circle="op_key").drop("turn", "is_in_order")))
+        held = computed(
+            meetings.matched(held.lazy().with_columns(circle="op_key").drop("turn", "is_in_order"))
+        )
         at, released = pl.col("at"), pl.col("came_ps") - OFFSET
         # Groups share a barrier if none left it much before the last device came.
         is_one = (at.max() - released.min() <= (at.max() - at.min()) / 10).over("circle", "turn")

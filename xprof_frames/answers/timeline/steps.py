@@ -24,9 +24,9 @@ STEPS = Table(
     step=integer("The number of its annotation or in the trace, or else its position in the run."),
     **shared("duration_ps"),
     **PARTS,
-    is_warmup=flag("One of the run's first steps, each over 20% slower than the median."),
+    is_warmup=flag("One of the run's first steps, each over 20% slower than the median of its kind."),
     is_cut_off=flag("The first or last step with under 95% of the usual ops, or one with lost time."),
-    source=text("`steps_line`, `annotation` or `module`."),
+    source=text("`steps_line`, `annotation`, `module` (the pattern of programs) or `while` (a loop in one)."),
     **shared("start_ps", "end_ps"),
     period_ps=integer("The step time: from its start to the next step's. Null if trace is lost on the way."),
     ops=integer("The number of ops that belong to it."),
@@ -42,6 +42,7 @@ STEPS = Table(
         "The known `bytes_accessed` of its ops, where there are counters to compare with."
     ),
     estimated_flops=real("Their known `flops`, likewise."),
+    kind=text("The programs that tell it from other steps, such as `decode` or `prefill s32[1,512]`."),
 )
 
 
@@ -105,7 +106,7 @@ def per_run() -> Plan:
 ANSWER = Answer(
     table=STEPS,
     plan=lambda: PerShard(_steps),
-    shown="device step duration_ps compute_ps exposed_collective_ps exposed_copy_ps idle_ps gap_ps "
+    shown="device step kind duration_ps compute_ps exposed_collective_ps exposed_copy_ps idle_ps gap_ps "
     "is_warmup is_cut_off source",
-    why_empty="the profile has no Steps line, no step annotation and no loop of XLA programs",
+    why_empty="no pattern of programs repeats; wrap each step in jax.profiler.StepTraceAnnotation",
 )

@@ -5,7 +5,7 @@ numbers, and refer to a definition by its row, `op`.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -13,7 +13,7 @@ import polars as pl
 from xprof_frames.backends.base import activity, costs
 from xprof_frames.core import event_data, layout, stat_columns
 from xprof_frames.core.schema import conform
-from xprof_frames.core.shard import Shard
+from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.formats import load
 from xprof_frames.support.arrays import Array, Rows, bounds_of, in_threads, number_distinct, subset
 
@@ -175,3 +175,18 @@ def execution_column(executions: pl.DataFrame, name: str) -> pl.Expr:
         return pl.col(name)
     is_given = name in executions.columns
     return (pl.col(name).fill_null(OPTIONAL[name]) if is_given else OPTIONAL[name]).alias(name)
+
+
+def by_host(shard: Shard, parts: Sequence[Ops]) -> Ops:
+    """These ops as one, with the executions in order of their hosts."""
+    found = combine(parts)
+    if len(shard.hosts) < 2 or any(found is part for part in parts):
+        return found
+    hosts = pl.Series(shard.host_of(found.executions["event_id"].to_numpy()))
+    return replace(found, executions=found.executions.sort(hosts, maintain_order=True))
+
+
+@remembered
+def on_side(shard: Shard, side: str) -> Ops:
+    """The ops of all backends on the `device`, or on the `host`, whatever the filter."""
+    return by_host(shard, [each.ops(shard) for each in layout.backends(shard) if each.side == side])

@@ -1,5 +1,6 @@
 """How the arguments of two programs differ, and whether they come from one lambda."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from xprof_frames.hlo.syntax.module import Module
@@ -31,6 +32,14 @@ def changes(before: Module, after: Module) -> str:
     if len(changed) > _MOST_LISTED:
         changed[_MOST_LISTED:] = [f"and {len(changed) - _MOST_LISTED} more"]
     return "; ".join(changed)
+
+
+def telling_shapes(modules: Sequence[Module]) -> list[str | None]:
+    """For each program, the shape of the first argument in which they differ; None if none does."""
+    arguments = list(map(_arguments, modules))
+    differing = (name for name in arguments[0] if len({each.get(name) for each in arguments}) > 1)
+    name = next(differing, "")
+    return [each.get(name) for each in arguments]
 
 
 def lambda_places(module: Module) -> frozenset[tuple[str, int, int]]:

@@ -1,6 +1,5 @@
 """The `ops` table: the same columns for every backend."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,8 +12,9 @@ from xprof_frames.backends.base.executions import (
     EXECUTIONS,
     OPTIONAL,
     Ops,
-    combine,
+    by_host,
     execution_column,
+    on_side,
 )
 from xprof_frames.core import devices, layout, lazy, links, names
 from xprof_frames.core.cache import figures
@@ -80,21 +80,13 @@ DERIVED = {  # from the columns of a definition
 ON_DEVICE = pl.col("core_type") != "HOST"
 
 
-def _by_host(shard: Shard, parts: Sequence[Ops]) -> Ops:
-    found = combine(parts)
-    if len(shard.hosts) < 2 or any(found is part for part in parts):
-        return found
-    hosts = pl.Series(shard.host_of(found.executions["event_id"].to_numpy()))
-    return replace(found, executions=found.executions.sort(hosts, maintain_order=True))
-
-
 @remembered
 def _all_ops(shard: Shard, side: str) -> Ops:
     if side in SIDES:
-        return _by_host(shard, [each.ops(shard) for each in layout.backends(shard) if each.side == side])
+        return on_side(shard, side)
     on_device = _all_ops(shard, "device")
     if side == "with_trials":
-        return _by_host(shard, [on_device, *(each.trials(shard) for each in layout.backends(shard))])
+        return by_host(shard, [on_device, *(each.trials(shard) for each in layout.backends(shard))])
     with_devices = definitions(shard, on_device, "host_key").to_series().unique()
     if side == "main" and len(with_devices) == len(shard.hosts):
         return on_device
@@ -102,7 +94,7 @@ def _all_ops(shard: Shard, side: str) -> Ops:
     if side == "main":
         hosts = column(shard, on_host, on_host.executions, "host_key")
         on_host = replace(on_host, executions=on_host.executions.filter(~hosts.is_in(with_devices.implode())))
-    return _by_host(shard, [on_device, on_host])
+    return by_host(shard, [on_device, on_host])
 
 
 @per_filter

@@ -1,7 +1,7 @@
 """Finding the steps of each device, and the step of each event.
 
-A device's steps come from the first of these that it has: a Steps line, host annotations that its
-work is linked to, or the loop of its programs.
+A device's steps come from the first of these that it has: a Steps line, host annotations that its work is
+linked to, the pattern of its programs, or the loop within its only program.
 """
 
 from collections.abc import Iterable
@@ -15,9 +15,10 @@ from xprof_frames.core.cache import figures
 from xprof_frames.core.shard import Shard, across_run, remembered
 from xprof_frames.intervals import sweep
 from xprof_frames.support.arrays import Array, Rows, in_threads, row_count, row_numbers
+from xprof_frames.support.frames import computed
 from xprof_frames.tables.host import module_runs
 from xprof_frames.tables.host.module_runs import RUN_KEY, SPAN
-from xprof_frames.tables.steps import loops, step_annotations, step_numbers
+from xprof_frames.tables.steps import loops, step_annotations, step_numbers, while_loops
 from xprof_frames.tables.steps.step_annotations import NO_STEP, annotations, as_step_column, steps_at
 
 _STEP = ["device_key", "step"]
@@ -46,7 +47,43 @@ def _step_lines(shard: Shard) -> pl.DataFrame:
 
 
 def _on_other_devices(frame: pl.DataFrame, taken: pl.DataFrame) -> pl.DataFrame:
-    return frame.filter(~pl.col("device_key").is_in(taken["device_key"].unique().implode()))
+    if not frame.height or not taken.height:
+        return frame
+    return frame.filter(~pl.col("device_key").is_in(pl.lit(taken["device_key"]).unique().implode()))
+
+
+def _of_whole_steps(marked: pl.DataFrame, runs: pl.DataFrame, markers: pl.DataFrame) -> pl.DataFrame:
+    """The devices whose Steps line is trusted. A TPU's can have an event for each run of any program."""
+    counts = runs.lazy().group_by("device_key").agg(runs=pl.len(), programs=pl.col("program_id").n_unique())
+    lines = marked.lazy().group_by("device_key", "host_key").len().join(counts, on="device_key", how="left")
+    annotated = markers.lazy().group_by("host_key").agg(steps=pl.col("step").n_unique())
+    may_be_finer = (pl.col("programs") > 1) | (pl.col("len") >= 2 * pl.col("steps"))
+    is_per_run = (pl.col("len") >= pl.col("runs") - 1) & may_be_finer
+    return computed(lines.join(annotated, on="host_key", how="left").filter(~is_per_run.fill_null(False)))
+
+
+def _coarsest(marked: pl.DataFrame, *others: pl.DataFrame) -> list[pl.DataFrame]:
+    """The same frames, with each device in one. A Steps line yields to steps that hold several of its own."""
+    if not marked.height:
+        return [marked, *others]
+    counts = pl.concat(each[_STEP] for each in others).group_by("device_key").agg(pl.col("step").n_unique())
+    lines = marked.group_by("device_key").len().join(counts, on="device_key")
+    marked = _on_other_devices(
+        marked, lines.filter(pl.col("step") > 1, 3 * pl.col("step") <= 2 * pl.col("len"))
+    )
+    return [marked, *(_on_other_devices(each, marked) for each in others)]
+
+
+def _in_while_loops(shard: Shard, steps: pl.DataFrame, annotated: pl.DataFrame) -> pl.DataFrame:
+    """The ops in the turns of a main loop, on the devices that have no annotation and at most one step."""
+    runs = while_loops.lone_runs(module_runs.module_runs(shard))
+    if runs.height:
+        stepping = steps.filter(pl.col("step").n_unique().over("device_key") > 1)
+        runs = _on_other_devices(_on_other_devices(runs, annotated), stepping)
+    if not runs.height:
+        return runs
+    turns = devices.described(shard, while_loops.turns(shard, runs), "is_helper", "is_serial")
+    return turns.filter(~pl.col("is_helper")).with_columns(source=pl.lit("while"), is_counted=True)
 
 
 def _in_loops(shard: Shard, work: pl.DataFrame) -> pl.DataFrame:
@@ -54,8 +91,11 @@ def _in_loops(shard: Shard, work: pl.DataFrame) -> pl.DataFrame:
 
     Work that names no program goes with the module run that it lies in, or else stands for itself.
     """
-    runs = module_runs.module_runs(shard).join(work, on="device_key", how="semi", maintain_order="left")
-    if not runs.height:
+    runs = module_runs.module_runs(shard)
+    if (
+        not work.height
+        or not (runs := runs.join(work, on="device_key", how="semi", maintain_order="left")).height
+    ):
         return work.clear()
     keys = runs.select(*RUN_KEY, run_event="event_id")
     work = work.join(runs, on="device_key", how="semi").join(keys, on=RUN_KEY, how="left", nulls_equal=True)
@@ -63,7 +103,7 @@ def _in_loops(shard: Shard, work: pl.DataFrame) -> pl.DataFrame:
     loose = loose.with_columns(run_event=steps_at(loose, runs.with_columns(step="event_id"), "device_key"))
     between = loose.filter(pl.col("run_event").is_null())
     between = between.select("device_key", "event_id", "start_ps", "end_ps")
-    turns = loops.steps_of(pl.concat([runs, between], how="diagonal_relaxed"))
+    turns = loops.steps_of(shard, pl.concat([runs, between], how="diagonal_relaxed"))
     found = (
         pl.concat([named, loose])
         .drop("step")
@@ -191,9 +231,17 @@ def _of_each_host(shard: Shard) -> Marks:
     work = work.with_columns(step=steps[work["event_id"].to_numpy()], is_counted=False)
 
     # Each device is in one of `marked`, `annotated` and `looped`, by the first source that it has.
-    unmarked = _on_other_devices(work, marked)
+    runs = module_runs.module_runs(shard)
+    unmarked = _on_other_devices(work, _of_whole_steps(marked, runs, annotations(shard)))
     annotated = unmarked.filter(pl.col("step") != NO_STEP)
-    looped = _in_loops(shard, _on_other_devices(unmarked, annotated))
+    looped = _in_loops(shard, _on_other_devices(unmarked, annotated)).with_columns(source=pl.lit("module"))
+    if unmarked.height:
+        marked, annotated, looped = _coarsest(marked, annotated, looped)
+    if (
+        turns := _in_while_loops(shard, pl.concat(each[_STEP] for each in (marked, looped)), annotated)
+    ).height:
+        marked, looped = (_on_other_devices(each, turns) for each in (marked, looped))
+        looped = pl.concat([looped, turns], how="diagonal")
     if marked.height or looped.height:
         marked, looped = _renumbered(shard, marked, looped, work)
     steps[looped["event_id"].to_numpy()] = looped["step"].to_numpy()
@@ -212,12 +260,11 @@ def _of_each_host(shard: Shard) -> Marks:
         ("steps_line", marked.with_columns(on_device_clock.select("start_ps", "end_ps"))),
         ("annotation", of_threads.with_columns(devices.keys_of(shard, of_threads))),
         ("annotation", _annotated_windows(shard, annotated)),
-        ("module", looped.group_by(_STEP).agg(_WHOLE_STEP)),
     ]
-    windows = pl.concat(
-        (each.with_columns(source=pl.lit(name)) for name, each in sources), how="diagonal_relaxed"
-    )
-    return Marks(_on_device_clock(shard, windows.select(_WINDOW), steps).sort(_STEP), steps)
+    parts = [each.lazy().with_columns(source=pl.lit(name)) for name, each in sources]
+    parts.append(looped.lazy().group_by(*_STEP, "source").agg(_WHOLE_STEP))
+    windows = computed(pl.concat(parts, how="diagonal_relaxed").select(_WINDOW).sort(_STEP))
+    return Marks(_on_device_clock(shard, windows, steps), steps)
 
 
 @figures(counted_steps=pl.List(pl.Int64), step_ends_ps=pl.List(pl.Int64))
@@ -245,6 +292,8 @@ def _step_offsets(shards: Iterable[Shard]) -> pl.DataFrame:
 @remembered
 def host_offsets(shard: Shard) -> pl.Series:
     """By `host_key`, what a host adds to its own step numbers to get its run's."""
+    if not shard.has_peers:
+        return pl.Series("offset", [0] * len(shard.hosts), pl.Int64)
     joined = shard.names.join(_step_offsets(shard), on=["run", "host"], how="left", maintain_order="left")
     return joined["offset"].fill_null(0)
 

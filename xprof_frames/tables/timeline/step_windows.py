@@ -9,8 +9,9 @@ from xprof_frames.core import cache, devices
 from xprof_frames.core.schema import conform
 from xprof_frames.core.shard import Shard, across_run, per_filter, remembered
 from xprof_frames.support.arrays import chunks, exact_sum, run_starts
+from xprof_frames.support.frames import computed
 from xprof_frames.tables.ops import ops
-from xprof_frames.tables.steps import step_marks
+from xprof_frames.tables.steps import kinds, step_marks
 from xprof_frames.tables.timeline import losses
 
 _STEP = ["device_key", "step"]
@@ -20,7 +21,7 @@ IS_STEADY = pl.col("is_steady")
 # What a store keeps of each step.
 CACHED = pl.Schema(
     {
-        **dict.fromkeys(["run", "host", "device", "source"], pl.String),
+        **dict.fromkeys(["run", "host", "device", "source", "kind"], pl.String),
         **dict.fromkeys(["step", "duration_ps", "device_time_ps", "period_ps", "ops"], pl.Int64),
         **dict.fromkeys(["is_helper", "is_cut_off"], pl.Boolean),
     }
@@ -31,7 +32,7 @@ CACHED = pl.Schema(
 def _counted(shard: Shard) -> pl.DataFrame:
     """Each step with its number of `ops`. It `is_timed` unless all ops of its device are aggregated."""
     timed, aggregated, marks = ops.timed(shard), ops.aggregated(shard), step_marks.marks(shard)
-    is_timed = pl.col("device_key").is_in(ops.extents(shard)["device_key"].implode())
+    is_timed = pl.col("device_key").is_in(ops.extents(shard)["device_key"].to_list())
 
     def count_runs(part: pl.DataFrame) -> pl.DataFrame:
         """Ops come in long runs of one step, which are far cheaper to measure than to group."""
@@ -42,11 +43,13 @@ def _counted(shard: Shard) -> pl.DataFrame:
         )
 
     counts = [
-        pl.concat(map(count_runs, chunks(timed))).group_by(_STEP).sum(),
-        aggregated.filter(~is_timed).group_by(_STEP).agg(ops=exact_sum("occurrences")),
+        pl.concat(map(count_runs, chunks(timed))).lazy().group_by(_STEP).sum(),
+        aggregated.lazy().filter(~is_timed).group_by(_STEP).agg(ops=exact_sum("occurrences")),
     ]
-    return (
-        marks.windows.join(pl.concat(counts), on=_STEP, how="left")
+    return computed(
+        marks.windows.lazy()
+        .join(pl.concat(counts), on=_STEP, how="left")
+        .join(kinds.kinds(shard).lazy(), on=_STEP, how="left")
         .with_columns(pl.col("ops").fill_null(0), is_timed=is_timed)
         .sort("device_key", "start_ps", "step")
     )
@@ -58,17 +61,20 @@ def _measured(shard: Shard) -> pl.DataFrame:
     position, count = pl.int_range(pl.len()), pl.col("ops")
     start, end = pl.col("start_ps"), pl.col("end_ps")
     # A recompile can lower the number of ops for good, so a step must also have fewer than its neighbour.
-    neighbour = (
-        pl.when(position == 0).then(count.shift(-1)).when(position == pl.len() - 1).then(count.shift())
+    neighbour = pl.when(position == 0).then(count.shift(-1)).otherwise(count.shift())
+    has_few_ops = (count < _FEW_OPS * neighbour) & (count < _FEW_OPS * count.median())
+    of_kind = pl.when(pl.col("kind").is_not_null()).then(has_few_ops.over("device_key", "kind"))
+    is_cut_off = ((position == 0) | (position == pl.len() - 1)).over("device_key") & (
+        of_kind.otherwise(has_few_ops.over("device_key"))
     )
-    is_cut_off = (count < _FEW_OPS * neighbour) & (count < _FEW_OPS * count.median())
     # The event of a module that the capture cut can reach far past the recorded ops.
     is_clipped = pl.col("is_cut_off") & (pl.col("source") != "steps_line") & pl.col("host_time_ps").is_null()
-    recorded = ops.extents(shard).select("device_key", first="start_ps", last="end_ps")
-    found = (
+    recorded = ops.extents(shard).lazy().select("device_key", first="start_ps", last="end_ps")
+    found = computed(
         _counted(shard)
+        .lazy()
         .join(recorded, on="device_key", how="left", maintain_order="left")
-        .with_columns(is_cut_off=is_cut_off.fill_null(False).over("device_key"))
+        .with_columns(is_cut_off=is_cut_off.fill_null(False))
         .with_columns(
             pl.when(is_clipped, count > 0).then(each.clip("first", "last")).otherwise(each)
             for each in (start, end)
@@ -105,28 +111,45 @@ def _cached_or_computed(shard: Shard) -> pl.DataFrame:
 
 @across_run
 def _warm_up(shards: Iterable[Shard]) -> pl.DataFrame:
-    """The `run` and `step` of the leading steps that were slow, by the device that took longest."""
-    has_device, times = pl.col("device").is_not_null(), ["duration_ps", "period_ps"]
-    too_long = (pl.col(name) > _SLOW * pl.col(name).median() for name in times)
-    is_slow = pl.any_horizontal(too_long).fill_null(False)
-    is_leading = (is_slow | pl.col("is_cut_off")).cum_min()
-    return (
+    """The `run`, `kind` and `step` of the first steps that were slow, by the device that took longest.
+
+    A kind with too few steps for a median is held against all steps of its function, and must lead the run.
+    """
+    has_device, times, kind = pl.col("device").is_not_null(), ["duration_ps", "period_ps"], pl.col("kind")
+    is_rare, function = pl.len().over("run", kind) == 1, kind.str.extract("^([^ ]*)")
+    usual = {
+        name: pl.when(is_rare)
+        .then(pl.median(name).over("run", function))
+        .otherwise(pl.median(name).over("run", kind))
+        for name in times
+    }
+    is_slow = pl.any_horizontal(pl.col(name) > _SLOW * usual[name] for name in times).fill_null(False)
+    is_leading = (pl.col("is_slow") | pl.col("is_cut_off")).cum_min()
+    return computed(
         pl.concat(map(_cached_or_computed, shards))
+        .lazy()
         .filter(~pl.col("is_helper"), has_device | ~has_device.any().over("run"))
-        .group_by("run", "step")
+        .group_by("run", "kind", "step")
         .agg(pl.col(times).filter(~pl.col("is_cut_off")).max(), pl.col("is_cut_off").any())
-        .sort("run", "step")
-        .filter((is_slow & is_leading).over("run"))
-        .select("run", "step")
+        .sort("run", "step", "kind")
+        .with_columns(is_slow=is_slow)
+        .filter(
+            "is_slow", pl.when(is_rare).then(is_leading.over("run")).otherwise(is_leading.over("run", kind))
+        )
+        .select("run", "kind", "step")
     )
 
 
-def _flagged(shard: Shard, steps: pl.DataFrame) -> pl.DataFrame:
-    slow = _warm_up(shard).with_columns(is_warmup=True)
-    return (
-        steps.join(slow, on=["run", "step"], how="left", maintain_order="left")
-        .with_columns(pl.col("is_warmup").fill_null(False))
+def _flagged(shard: Shard, steps: pl.LazyFrame) -> pl.DataFrame:
+    slow = _warm_up(shard).lazy().with_columns(is_warmup=True)
+    # A helper core has no kind of its own, and goes with the main cores.
+    of_helpers = slow.select("run", "step", of_any=True).unique()
+    joined = steps.join(slow, on=["run", "kind", "step"], how="left", nulls_equal=True, maintain_order="left")
+    return computed(
+        joined.join(of_helpers, on=["run", "step"], how="left", maintain_order="left")
+        .with_columns(is_warmup=pl.when("is_helper").then("of_any").otherwise("is_warmup").fill_null(False))
         .with_columns(is_steady=~pl.col("is_warmup") & ~pl.col("is_cut_off"))
+        .drop("of_any")
     )
 
 
@@ -137,15 +160,20 @@ def windows(shard: Shard) -> pl.DataFrame:
     A step that never had ops stays if the filter left the event that marks it.
     """
     whole = _measured(shard)
-    opless = shard.visible(whole.filter(ops=0))["event_id"].implode()
-    left = whole.with_columns(_counted(shard).select("ops", "is_timed"))
-    return _flagged(shard, left.filter((pl.col("ops") > 0) | pl.col("event_id").is_in(opless)))
+    if shard.kept is None:
+        return _flagged(shard, whole.lazy())
+    is_marked = (pl.col("ops") == 0) & pl.lit(pl.Series(shard.kept[whole["event_id"].to_numpy()]))
+    left = (
+        windows(shard.whole).lazy().with_columns(*_counted(shard)[["ops", "is_timed"]], is_marked=is_marked)
+    )
+    return computed(left.filter((pl.col("ops") > 0) | pl.col("is_marked")).drop("is_marked"))
 
 
+@per_filter
 def in_brief(shard: Shard) -> pl.DataFrame:
     """`windows` with only the columns of `CACHED` and the flags, for which a store opens no host."""
-    found = windows(shard) if shard.is_filtered else _flagged(shard, _cached_or_computed(shard))
-    return found.select(*CACHED, "is_warmup", "is_steady")
+    steps = _flagged(shard, _cached_or_computed(shard).lazy()) if cache.current(shard) else windows(shard)
+    return steps[[*CACHED, "is_warmup", "is_steady"]]
 
 
 def of_stepping_hosts(frame: pl.DataFrame, counts: pl.DataFrame) -> pl.DataFrame:
