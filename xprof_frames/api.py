@@ -137,7 +137,7 @@ def capture(logdir: PathLike | None = None, *, python_tracer: bool = False) -> I
     """Profile the JAX code in a `with` block. The Profile is empty until the block ends.
 
     JAX runs ahead of the device, so call `block_until_ready()` within the block. If the block raises,
-    what was captured until then is kept.
+    what was captured until then is kept. Python's garbage collections are recorded too.
 
     Args:
         logdir: Where to keep the capture. By default it is not kept. Hosts that capture into one
@@ -162,7 +162,7 @@ def capture(logdir: PathLike | None = None, *, python_tracer: bool = False) -> I
     profile, started = Profile([]), time.localtime()
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            with profiler.trace(scratch, **settings):
+            with profiler.trace(scratch, **settings), captures.garbage_collections(profiler.TraceAnnotation):
                 yield profile
         finally:
             if files := Location.of(scratch).files():  # none, if the profiler did not start
@@ -214,8 +214,8 @@ def diff(
     Args:
         base: The run to compare against: a Profile of one run, or anything that `read` takes.
         new: The run that may have changed, in the same forms.
-        by: `"op"`, `"category"`, `"scope"`, `"module"`, `"phase"`, `"layer"`, `"iteration"`, `"dtype"`
-            or `"family"`; or `"cause"`, which splits the step time into compute, communication and idle.
+        by: `"op"`, `"category"`, `"scope"`, `"module"`, `"phase"`, `"layer"`, `"iteration"`, `"dtype"`,
+            `"family"`, `"user_line"` or `"source_line"`; or `"cause"`, which splits the step time into compute, communication and idle.
         per: `"step"` or `"call"`. By default per step, if both have steady steps.
         depth: With `by="scope"` or `"layer"`, how many of its parts to keep.
         metric: `"peak_bytes"` compares the peak memory of the largest programs, by `"op"`, `"layer"`,
@@ -228,6 +228,26 @@ def diff(
     sides = [_opened(base), _opened(new)]
     names = [each._one_run("each side of a diff") for each in sides]
     return compare(*((name, run(each._shards, plan)) for name, each in zip(names, sides, strict=True)))
+
+
+def explain_diff(base: Profile | Source, new: Profile | Source, *, markdown: bool = False) -> str:
+    """Why two runs differ: their step times and peaks, the cause, and the parts and lines that changed.
+
+    Args:
+        base: The run to compare against, as in `diff`.
+        new: The run that may have changed.
+        markdown: Give a comment for a pull request, not a screen.
+
+    >>> print(xf.explain_diff(xf.example(), xf.example("synthetic_tpu_slower")))
+    Change       The mean step went from ...
+    """
+    from xprof_frames.diagnosis import changes, screen
+    from xprof_frames.support.markdown import page
+
+    sections = changes.explained(
+        *(run(each._shards, each._side_of_diff()) for each in map(_opened, (base, new)))
+    )
+    return screen.Text(page(sections)) if markdown else screen.of_sections(sections)
 
 
 def _comparison(

@@ -12,10 +12,10 @@ _FOLDERS = {
     "answers.timeline": "steps step_kinds overlap timeline clocks compilations",
     "answers.idle": "idle idle_gaps idle_causes",
     "answers.communication": "collectives copies offloads stragglers",
-    "answers.memory": "memory peak_memory memory_timeline",
+    "answers.memory": "memory peak_memory memory_timeline recomputing",
     "answers.replay": "critical_path what_if",
     "answers.compare": "trend",
-    "diagnosis": "overview findings",
+    "diagnosis": "overview budget findings",
 }
 ANSWERS = {
     name: f"xprof_frames.{folder}.{name}" for folder, names in _FOLDERS.items() for name in names.split()

@@ -12,7 +12,7 @@ import polars as pl
 from xprof_frames.core import lazy
 from xprof_frames.core.history import History
 from xprof_frames.core.host import Host, by_run, tag_schema
-from xprof_frames.core.running.runner import PerShard, run
+from xprof_frames.core.running.runner import PerShard, Plan, run
 from xprof_frames.core.schema import Table
 from xprof_frames.core.shard import Shard, Shards
 from xprof_frames.directory import ANSWERS, answer_named
@@ -212,7 +212,7 @@ class Profile:
         >>> xf.example().diagnostics.collect().height
         0
         """
-        from xprof_frames.answers.timeline import diagnostics
+        from xprof_frames.diagnosis import diagnostics
 
         return diagnostics.table(self._shards, pl.concat([self._history.unread, self._history.lost_runs]))
 
@@ -275,18 +275,22 @@ class Profile:
 
     # Answers
 
-    def summary(self) -> str:
+    def summary(self, *, tokens_per_step: float | None = None) -> str:
         """Hardware, completeness, step time, where the time goes, top ops and findings, on one screen.
 
         It describes the steady steps, where there are any. For scripts, see `overview` and `findings`.
+
+        Args:
+            tokens_per_step: The tokens of a step, over all devices, to give tokens per second.
 
         >>> print(xf.example().summary())
         Run          synthetic_tpu
         Hardware     synthetic TPU: 4 devices on 1 host, ...
         """
-        from xprof_frames.diagnosis import summary
+        from xprof_frames.diagnosis import screen, summary
 
-        return summary.as_text(run(self._shards, summary.plan(self._hosts, self._history.unread)))
+        plan = summary.plan(self._hosts, self._history.unread, tokens_per_step)
+        return screen.as_text(run(self._shards, plan))
 
     def overview(self) -> pl.DataFrame:
         """The summary's figures as numbers, a row per run: step time, shares of time, causes of idle, MFU.
@@ -295,6 +299,30 @@ class Profile:
         (4, 7, True)
         """
         return self._answer("overview")
+
+    def budget(self, by: By | None = None, *, depth: int | None = None) -> pl.DataFrame:
+        """Where every millisecond of the mean step goes. Its parts add up to the step.
+
+        Args:
+            by: Split the parts by `"layer"`, `"phase"`, `"family"`, `"user_line"`, `"op"` and the like.
+            depth: With `by="layer"`, how many of its parts to keep.
+
+        >>> xf.example("h100_gpt").budget().select("part", pl.col("share").round(1)).row(0)
+        ('model_flops', 0.4)
+        """
+        return self._answer("budget", by, depth)
+
+    def explain(self, name: str) -> str:
+        """All that is known of an op, a family, a layer, or a line such as `"model.py:42"`.
+
+        >>> print(xf.example().explain("all-reduce.26"))
+        Time ...
+        """
+        from xprof_frames.diagnosis import explain, screen
+
+        expect("name", name, str, "the name of an op, a family, a layer or a line")
+        self._one_run("explain")
+        return screen.as_text(run(self._shards, explain.plan(name, self._history.unread)))
 
     def findings(self, rules: By | None = None) -> pl.DataFrame:
         """Why each run is slow, most time at stake first, with advice and SQL that shows the evidence.
@@ -553,17 +581,28 @@ class Profile:
         """
         return self._answer("memory")
 
-    def peak_memory(self, by: By | None = None, *, depth: int | None = None) -> pl.DataFrame:
+    def peak_memory(
+        self, by: By | None = None, *, depth: int | None = None, batch_scale: float | None = None
+    ) -> pl.DataFrame:
         """The most memory that each program needs at once on a device, largest first.
 
         Args:
             by: Split each peak by `"source_line"`, or by any columns of `buffers`, such as `kind` or `layer`.
             depth: With `by="scope"` or `"layer"`, how many of its parts to keep.
+            batch_scale: Predict the peak for a batch this many times as large.
 
         >>> xf.example("jax_cpu").peak_memory().select(pl.col("peak_bytes") <= pl.col("total_bytes")).row(0)
         (True,)
         """
-        return self._answer("peak_memory", by, depth)
+        return self._answer("peak_memory", by, depth, batch_scale)
+
+    def recomputing(self, *, depth: int | None = None) -> pl.DataFrame:
+        """What `jax.checkpoint` around each layer would save at the peak, and cost per step.
+
+        >>> xf.example("h100_gpt").recomputing(depth=1)["layer"].sort().to_list()[:2]
+        ['block_0', 'block_1']
+        """
+        return self._answer("recomputing", depth)
 
     def memory_timeline(self) -> pl.DataFrame:
         """The bytes that each program has in use over its schedule, the largest program first.
@@ -870,6 +909,11 @@ class Profile:
                 f"{what} needs exactly one run; choose with filter(run=...) or --run. Runs: {listing(names)}"
             )
         return self._hosts[0].run
+
+    def _side_of_diff(self) -> Plan:
+        from xprof_frames.diagnosis import changes, summary
+
+        return changes.plan(summary.unread_of(self._one_run("each side of a diff"), self._history.unread))
 
     def _answer(self, name: str, *arguments: Any) -> pl.DataFrame:
         return answer_named(name).frame(self._shards, *self._leading_arguments(name), *arguments)

@@ -99,13 +99,25 @@ def _summary(options: Namespace) -> None:
     from xprof_frames.diagnosis import summary
 
     profile = open_profile(options, options.operands)
-    if output.format_of(options) == "table" and options.top is None and not options.columns:
-        output.emit_text(f"{profile.summary()}\n", options.output)
+    if output.format_of(options) == "markdown":
+        page = summary.markdown_plan(profile._hosts, profile._history.unread, options.tokens_per_step)
+        output.emit_text(runner.run(profile._shards, page), options.output)
+    elif output.format_of(options) == "table" and options.top is None and not options.columns:
+        output.emit_text(f"{profile.summary(tokens_per_step=options.tokens_per_step)}\n", options.output)
     else:
         output.show(
-            runner.run(profile._shards, summary.plan(profile._hosts, profile._history.unread)), options
+            runner.run(
+                profile._shards,
+                summary.plan(profile._hosts, profile._history.unread, options.tokens_per_step),
+            ),
+            options,
         )
         output.note("these are the lines of the screen; `overview` and `findings` give the numbers")
+
+
+def _explain(options: Namespace) -> None:
+    name = _take_operand(options, "a NAME", lambda text: not os.path.exists(text) and "://" not in text)
+    output.emit_text(f"{open_profile(options, options.operands).explain(name)}\n", options.output)
 
 
 def _query_text(data: bytes, name: str) -> str:
@@ -176,7 +188,7 @@ def _report(options: Namespace) -> None:
         baseline = open_profile(
             Namespace(**vars(options) | {"example": False, "run": None}), [options.baseline]
         )
-    output.emit_text(report(profile, baseline), options.output)
+    output.emit_text(report(profile, baseline, options.source_root), options.output)
     output.note(f"wrote {options.output}")
 
 
@@ -188,6 +200,7 @@ def _diff(options: Namespace) -> bool | None:
 
 _COMMANDS: dict[str, Callable[[Namespace], bool | None]] = {
     "summary": _summary,
+    "explain": _explain,
     "hlo": _hlo,
     "buffers": _buffers,
     "sql": _sql,

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
+import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, TextIO
@@ -14,6 +15,7 @@ from xprof_frames.cli.serializing import TEXT_FORMATS, write_parquet
 from xprof_frames.core import lazy
 from xprof_frames.files import suffixes
 from xprof_frames.files.locations import Location
+from xprof_frames.support import markdown
 from xprof_frames.support.errors import UsageError, require
 from xprof_frames.support.units import printable, text_table
 
@@ -66,7 +68,9 @@ def emit_bytes(data: bytes, path: str | None) -> None:
 def format_of(options: Namespace) -> str:
     """The format that --format names, or else the suffix of --output."""
     by_suffix = (
-        each for each in suffixes.formats_named(options.output)[:1] if each in (*TEXT_FORMATS, "parquet")
+        each
+        for each in suffixes.formats_named(options.output)[:1]
+        if each in (*TEXT_FORMATS, "parquet", "markdown")
     )
     kind = str(options.format or next(by_suffix, "table"))
     suffixes.check(options.output, kind)
@@ -82,6 +86,11 @@ def _named_columns(columns: list[str], options: Namespace) -> list[str]:
     for name in options.columns.split(","):
         require("column", full.get(name, name), columns)
     return list(dict.fromkeys(full[name] for name in options.columns.split(",")))
+
+
+def chosen(frame: pl.DataFrame, options: Namespace) -> pl.DataFrame:
+    """The rows and columns that --top and --columns ask for."""
+    return frame.head(options.top or frame.height).select(_named_columns(frame.columns, options))
 
 
 def _usual_columns(frame: pl.DataFrame, head: pl.DataFrame, usual: Sequence[str]) -> list[str]:
@@ -102,12 +111,28 @@ def _usual_columns(frame: pl.DataFrame, head: pl.DataFrame, usual: Sequence[str]
     return list(dict.fromkeys([*keys, *filled]))
 
 
+def _with_prose(head: pl.DataFrame, width: int) -> str:
+    """A table. Messages and advice stand whole under their rows."""
+    prose = [name for name in ("message", "advice") if name in head.columns and head[name].dtype == pl.String]
+    if "rule" not in head.columns or not prose:
+        return text_table(head, width)
+    header, *rows = text_table(head.drop(prose), width).split("\n")
+    lines = [header]
+    for row, texts in zip(rows, head[prose].rows(), strict=True):
+        lines += [
+            row,
+            *(f"    {line}" for each in texts for line in textwrap.wrap(printable(each or ""), width - 4)),
+        ]
+    return "\n".join(lines)
+
+
 def _emit_table(head: pl.DataFrame, height: int, options: Namespace) -> None:
     path = options.output
     if head.height:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() and not path else 200
         more = f"\n… {height - head.height:,} more rows; --top 0 shows all" if head.height < height else ""
-        emit_text(f"{text_table(head, width)}{more}\n", path)
+        text = f"{markdown.table(head)}\n" if format_of(options) == "markdown" else _with_prose(head, width)
+        emit_text(f"{text}{more}\n", path)
 
 
 def _emit_parquet(query: pl.LazyFrame, path: str | None) -> None:
@@ -125,15 +150,16 @@ def show(
 ) -> None:
     """A table has the `usual` columns, and the first `rows`, in all or `per_run`. Files get everything."""
     kind = format_of(options)
-    most = rows if options.top is None and kind == "table" else options.top
+    is_for_people = kind in ("table", "markdown")
+    most = rows if options.top is None and is_for_people else options.top
     head = frame
     if most:
         head = frame.filter(pl.int_range(pl.len()).over("run") < most) if per_run else frame.head(most)
-    if kind == "table" and usual and not options.columns:
+    if is_for_people and usual and not options.columns:
         head = head.select(_usual_columns(frame, head, usual))
     else:
         head = head.select(_named_columns(head.columns, options))
-    if kind == "table":
+    if is_for_people:
         _emit_table(head, frame.height, options)
     elif kind == "parquet":
         _emit_parquet(head.lazy(), options.output)
@@ -146,7 +172,7 @@ def stream(query: pl.LazyFrame, options: Namespace, *, rows: int) -> bool:
     """`show` for a result that may not fit in memory. Gives whether it has any rows."""
     kind, height = format_of(options), 0
     query = query.select(_named_columns(query.collect_schema().names(), options))
-    if options.top and kind != "table":
+    if options.top and kind not in ("table", "markdown"):
         query = query.head(options.top)
 
     def counted(batch: pl.DataFrame) -> pl.DataFrame:
@@ -159,7 +185,7 @@ def stream(query: pl.LazyFrame, options: Namespace, *, rows: int) -> bool:
         if not height:
             yield pl.DataFrame(schema=query.collect_schema())
 
-    if kind == "table":
+    if kind in ("table", "markdown"):
         most = rows if options.top is None else options.top
         first = [batch for batch in batches() if not most or height - batch.height < most]
         _emit_table(pl.concat(first).head(most or height), height, options)

@@ -60,7 +60,7 @@ def _output_options(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("output")
     group.add_argument(
         "--format",
-        **values.one_of(["table", "csv", "json", "jsonl", "parquet"]),
+        **values.one_of(["table", "markdown", "csv", "json", "jsonl", "parquet"]),
         help="default: by the suffix of --output, else a table with units",
     )
     group.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")

@@ -36,7 +36,18 @@ def _choice(choices: str, purpose: str, default: str | None = None) -> _Settings
 
 # The subcommands that no answer declares.
 _OWN = {
-    "summary": Subcommand("hardware, step time, where the time goes and findings, on one screen"),
+    "summary": Subcommand(
+        "hardware, step time, where the time goes and findings, on one screen",
+        flags={
+            "tokens_per_step": {"type": values.count, "metavar": "N", "help": "also give tokens per second"}
+        },
+    ),
+    "explain": Subcommand(
+        "all that is known of an op, a family, a layer or a line such as model.py:42",
+        "SOURCE ... NAME",
+        {"output": {"metavar": "FILE", "help": "default: standard output"}},
+        prints=False,
+    ),
     "hlo": Subcommand(
         "list HLO instructions",
         flags={
@@ -59,7 +70,7 @@ _OWN = {
         "BASE NEW",
         flags={
             "by": _choice(
-                "op category scope module phase layer iteration dtype family cause kind source_line",
+                "op category scope module phase layer iteration dtype family cause kind source_line user_line",
                 "default: op",
                 "op",
             ),
@@ -139,6 +150,10 @@ _OWN = {
         "write one self-contained HTML page",
         prints=False,
         flags={
+            "source_root": {
+                "metavar": "FOLDER",
+                "help": "show the costliest lines from the source in this folder",
+            },
             "output": {"metavar": "FILE", "default": "report.html", "help": "default: report.html"},
             "baseline": {"metavar": "SOURCE", "help": "also show the diff against this run"},
         },
@@ -190,6 +205,8 @@ QUESTIONS: dict[str, dict[str, str | None]] = {
     "Why is it slow?": {
         "summary": None,
         "findings": "the causes, most time at stake first, each with what to try",
+        "budget": "where every millisecond of the mean step goes",
+        "explain": None,
         "overview": "the summary's figures as numbers, a row per run",
         "report": None,
         "critical-path": "the chain of work that sets each step's time",
@@ -222,6 +239,7 @@ QUESTIONS: dict[str, dict[str, str | None]] = {
     "What takes the memory?": {
         "peak-memory": "each program's peak memory, and what fills it",
         "buffers": None,
+        "recomputing": "what recomputing each layer would save and cost",
         "memory-timeline": "each program's memory over its schedule",
         "memory": "each allocator's peak",
     },

@@ -1,5 +1,8 @@
 """The grammar of names in a profile, as Polars expressions."""
 
+import re
+from collections.abc import Iterable
+
 import polars as pl
 
 _TENSORFLOW_OP = r"^[A-Za-z0-9.][A-Za-z0-9_./>-]*:[A-Z_][A-Za-z0-9_]*$"
@@ -105,3 +108,21 @@ def module_program_id(name: pl.Expr) -> pl.Expr:
 def without_number(name: pl.Expr) -> pl.Expr:
     """`fusion` of `fusion.12`: what stays when a program is compiled again."""
     return name.str.replace_all(r"\.\d+|\.clone|_\d+$", "")
+
+
+LIBRARY = r"(?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|^<(frozen|embedded) "  # a path of an installed package
+
+
+def user_frame(frames: Iterable[tuple[str, int]]) -> tuple[str | None, int | None]:
+    """The file and line of the first frame outside installed packages."""
+    return next(
+        ((file, line) for file, line in frames if file and not re.search(LIBRARY, file)), (None, None)
+    )
+
+
+def user_place() -> dict[str, pl.Expr]:
+    """`user_file` and `user_line`, from the columns `source_stack`, `source_file` and `source_line`."""
+    stack = pl.coalesce("source_stack", pl.format("{}:{}", "source_file", "source_line"))
+    own = stack.str.replace_all(rf"(?m)^.*(?:{LIBRARY}).*\n?", "")
+    frame = r"^(.+?):(\d{1,9})(?::-?\d+)?(?:\n|$)"
+    return {"user_file": own.str.extract(frame, 1), "user_line": own.str.extract(frame, 2).cast(pl.Int64)}

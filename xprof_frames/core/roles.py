@@ -4,6 +4,7 @@ The Python tracer names a frame `$file.py:line function`, without its package. S
 the names of their files, and any other file is the user's. The user's own names never decide a role.
 """
 
+import re
 import sys
 
 import numpy as np
@@ -37,6 +38,11 @@ _PATTERNS = {
     "copy": r"^(H2D|D2H) Dispatch$|^tpu::System::Transfer(To|From)Device$|^(Xla)?(Del|L)inearize$"
     r"|^Memcpy(H2D|D2H)$|::async_copy_to_device$",
     "queue": r"^\$queues?\.py:\d+ get$|^\$_queue\.\w+ get$",
+    "garbage_collection": r"^\$gc collect$|^Python::CollectGarbage$",
+    "save": r"^\$_?npyio(_impl)?\.py:\d+ save\w*$|^\$_pickle dump$|^\$\S+ tofile$"
+    r"|^\$(\w*checkpointer|checkpoint_manager|serialization|saving_api)\.py:\d+ (save\w*|to_bytes)$",
+    "sleep": r"^\$time sleep$",
+    "pytree": r"^\$tree(_util)?\.py:",
     # Time in JAX's and TensorFlow's own Python is the cost of launching.
     "framework": r"^\$(array(_\w+)?|lax(_numpy)?|ufunc(s|_api)|reductions|indexing|slicing|scatter|einsum"
     r"|tensor_contractions|pjit|pxla|prng|partial_eval|api_util|linear_util|custom_derivatives|shard_map"
@@ -83,6 +89,12 @@ LABEL = pl.coalesce(
     _NAME.str.extract(r"^\w+Function\((.*)\)$"),
     _NAME.str.replace(r"^\$(\w+) (\w+)$", "$1.$2"),
 )
+
+
+def place_of(name: str | None) -> tuple[str | None, int | None]:
+    """The file and the first line of a Python frame's function. Other events have neither."""
+    frame = re.match(r"\$(.+):(\d{1,9}) ", name or "")
+    return (frame[1], int(frame[2])) if frame else (None, None)
 
 
 @remembered

@@ -51,6 +51,8 @@ SHARED = {
     "deduplicated_name": text("The name shared by instructions that compile to the same code."),
     "source_file": text("The file of the code that made the op."),
     "source_line": integer("The line in that file."),
+    "user_file": text("The file of the innermost frame outside installed packages."),
+    "user_line": integer("The line in that file."),
     "source_stack": text("The call stack, a frame per line, innermost first."),
     "start_ps": integer("The start, in picoseconds from the start of the run."),
     "end_ps": integer("The end."),

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from xprof_frames.diagnosis.evidence import LEAST_SHARE, Evidence, Finding, Row, rows_of
+from xprof_frames.diagnosis.described import LEAST_SHARE
+from xprof_frames.diagnosis.evidence import Finding, Row, rows_of
 from xprof_frames.support.units import bytes_text, shorten
 
 _FULL_SHARE, _LEAST_BYTES = 0.9, 4 * 10**6
 
 
-def memory_pressure(found: Evidence) -> Iterator[Finding]:
+def memory_pressure(memory: pl.DataFrame) -> Iterator[Finding]:
     """The memory is nearly full. At stake is what lies above 90% of it."""
-    for row in found.memory.filter(pl.col("memory_share") >= _FULL_SHARE).iter_rows(named=True):
+    for row in memory.filter(pl.col("memory_share") >= _FULL_SHARE).iter_rows(named=True):
         by_program = row["program_peak_bytes"] == row["peak_bytes"]
         if (row["program_peak_bytes"] or 0) >= row["peak_bytes"] / 2:
             look = "See what fills it with peak_memory(by='layer')."
@@ -29,19 +30,19 @@ def memory_pressure(found: Evidence) -> Iterator[Finding]:
         )
 
 
-def _wasteful(found: Evidence, column: str) -> Iterator[Row]:
+def _wasteful(programs: pl.DataFrame, column: str) -> Iterator[Row]:
     """The largest program of each run, if this column is a notable part of its peak."""
     is_notable = pl.col(column) >= (LEAST_SHARE * pl.col("peak_bytes")).clip(_LEAST_BYTES)
-    for row in found.largest_program.filter(is_notable).iter_rows(named=True):
+    for row in programs.filter(is_notable).iter_rows(named=True):
         yield row | {
             "program": shorten(row["module"] or "a program", 40),
             "in_program": f"program_id = {row['program_id']} and memory_space = 0",
         }
 
 
-def padding(found: Evidence) -> Iterator[Finding]:
+def padding(programs: pl.DataFrame) -> Iterator[Finding]:
     """Tiled layouts pad the buffers that are live at the peak."""
-    for row in _wasteful(found, "padding_bytes"):
+    for row in _wasteful(programs, "padding_bytes"):
         yield Finding(
             row["run"],
             row["module"],
@@ -56,12 +57,14 @@ def padding(found: Evidence) -> Iterator[Finding]:
         )
 
 
-def undonated(found: Evidence) -> Iterator[Finding]:
+def undonated(programs: pl.DataFrame, memory: pl.DataFrame, phases: pl.DataFrame) -> Iterator[Finding]:
     """Large arguments have outputs of their shape that do not reuse them."""
     # The caller may still need the arguments, so a nearly empty device gets no such advice.
-    roomy = set(found.memory.filter(pl.col("memory_share") < LEAST_SHARE)["run"])
-    for row in _wasteful(found, "donatable_bytes"):
-        if row["run"] in roomy:
+    roomy = set(memory.filter(pl.col("memory_share") < LEAST_SHARE)["run"])
+    # Gradients have the shapes of weights that the caller still needs.
+    gradients = dict(phases.filter(kind="output", phase="backward")["run", "peak_bytes"].rows())
+    for row in _wasteful(programs, "donatable_bytes"):
+        if row["run"] in roomy or 2 * gradients.get(row["run"], 0) > row["donatable_bytes"]:
             continue
         yield Finding(
             row["run"],

@@ -1,105 +1,163 @@
-"""Rules about compute that could be less, or faster."""
+"""Rules about compute that could be less, or faster. `claims` decides which ops each rule has."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import polars as pl
 
-from xprof_frames.diagnosis.evidence import Evidence, Finding, largest, led_by, literal, op_times, rows_of
-from xprof_frames.support.units import shorten
-
-_LAYOUT_CATEGORIES = ["data formatting", "copy", "transpose", "reshape"]
-# Fusions on GPUs and CPUs are named for what they hold.
-_LAYOUT_NAME = (
-    r"^((wrapped|input|loop|bitcast|reshape)_)*(copy|transpose)(_(copy|transpose|bitcast|reshape|fusion))*\b"
+from xprof_frames.diagnosis.described import LEAST_SHARE
+from xprof_frames.diagnosis.evidence import (
+    SHARE,
+    Finding,
+    Row,
+    at_line,
+    led_by,
+    line_of,
+    literal,
+    op_times,
+    rows_of,
 )
-CHANGES_LAYOUT = (
-    pl.col("category").is_in(_LAYOUT_CATEGORIES) | pl.col("family").str.contains(_LAYOUT_NAME)
-).fill_null(False)
-_COMPUTES = pl.col("activity") == "compute"
-_LOW_PEAK_SHARE, _GOOD_PEAK_SHARE = 0.3, 0.6
-_PEAKS = {"compute": "peak FLOP/s", "memory": "peak bandwidth"}
+from xprof_frames.hlo.patterns import search
+from xprof_frames.hlo.patterns.products import NARROW
+from xprof_frames.support.frames import computed
+from xprof_frames.support.units import bytes_text, shorten
+
+_MOST_NAMES = 20  # of ops in a query
+_LEAST_WEIGHT = 0.02  # of a program's nominal time, for a pattern to be told with no trace
+_SHARE, _GAIN = pl.col("share"), pl.col("gain")
+# What each rule without a pattern says, and what to try.
+_TEXTS = {
+    "wide_matmul": (
+        "32-bit matrix products{traffic} take {taken:.0%} of the time{led_by}{at}; 16 bits would gain {gain}",
+        NARROW + "{precision}",
+    ),
+    "float64": (
+        "Ops in 64 bits take {taken:.0%} of the time{led_by}{at}; 32 bits would gain about {gain}",
+        "If that precision is not meant, turn off jax_enable_x64, or cast NumPy inputs and constants to float32.",
+    ),
+    "recompute": (
+        "Recomputing takes {gain} of the time{led_by}{at}",
+        "If memory allows, checkpoint fewer layers, or use a policy that keeps matrix products.",
+    ),
+    "layout_copies": (
+        "Transposes and changes of layout take {gain} of the time{led_by}{at}",
+        "Order dimensions as the next product or kernel takes them, and avoid reshaping the last two.",
+    ),
+    "small_batch": (
+        "The update of the weights takes {taken:.0%} of the time{at}; twice the batch would gain {gain} per example",
+        "Its time does not grow with the batch. Use a larger one, accumulate gradients over several, or keep "
+        "the optimizer's state in 16 bits.",
+    ),
+    "low_utilization": (
+        "{family} takes {own:.0%} of the time, at {peak_share:.0%} of the peak {peak}{at}{others}; "
+        "60% of the peak would gain {gain}",
+        "No known pattern explains it. See its shapes and kernel with explain({subject!r}).",
+    ),
+}
 
 
-def _by_place(found: Evidence, ops: pl.DataFrame) -> pl.DataFrame:
-    """The `share` of these ops by `place`, which is their layer, or their family if they have none."""
-    places = ops.group_by("run", place=pl.coalesce("layer", "family"), maintain_order=True)
-    return found.op_shares(places.agg(pl.col("self_time_ps").sum()))
+def claimed(ops: pl.DataFrame, rule: str, place: pl.Expr) -> Iterator[Row]:
+    """For each run in which the rule's ops are notable, the op that leads the `place` that gains most.
 
-
-def recompute(found: Evidence) -> Iterator[Finding]:
-    """The backward pass computes forward values again, to save memory."""
-    # A compiler may merge the two passes under the second one's name. What ran only once is not at stake.
-    first, again = (
-        pl.col("flops").filter(pl.col("phase") == each).sum() for each in ("forward", "recompute")
+    It has the `total` gain, the share that is `taken`, that of its `own` place, and the `names` of the ops.
+    """
+    if float(ops["share"].filter(ops["rule"] == rule).sum()) < LEAST_SHARE:
+        return iter(())
+    stake, least = pl.coalesce(_GAIN, _SHARE), pl.max_horizontal("flops_ps", "bytes_ps") / pl.col("whole_ps")
+    rows = (
+        ops.lazy()
+        .filter(rule=rule)
+        .with_columns(place=place)
+        .filter(stake.sum().over("run") >= LEAST_SHARE)
+        .with_columns(
+            own=_SHARE.sum().over("run", "place"),
+            peak_share=(least.sum() / _SHARE.sum()).over("run", "place"),
+        )
+        .sort(
+            pl.col("operand_dtype").is_not_null() & (rule == "wide_matmul"),
+            stake.sum().over("run", "place").round(12),
+            stake.round(12),
+            descending=True,
+            maintain_order=True,
+        )
+        .group_by("run", maintain_order=True)
+        .agg(
+            pl.all().first(),
+            total=pl.when(_GAIN.count() > 0).then(_GAIN.sum()),
+            taken=_SHARE.sum(),
+            freed=pl.col("freed_bytes").filter(pl.col("name").is_first_distinct()).sum(),
+            names=pl.col("name").drop_nulls().unique(maintain_order=True).head(_MOST_NAMES),
+            has_traffic=pl.col("operand_dtype").is_null().any(),
+            has_passes=(pl.col("flops_ps") > 2.5 * pl.col("model_ps")).any(),
+        )
     )
-    repeated = pl.when(again > 0).then((first / again).clip(0, 1)).otherwise(1).over("run")
-    ops = found.kinds_of_ops.with_columns(pl.col("self_time_ps") * repeated)
-    for row in largest(_by_place(found, ops.filter(_COMPUTES, phase="recompute"))):
+    return computed(rows).iter_rows(named=True)
+
+
+def _plain(rule: str, ops: pl.DataFrame) -> Iterator[Finding]:
+    place = pl.col("family") if rule == "low_utilization" else pl.coalesce("layer", "family")
+    for row in claimed(ops, rule, place):
+        fields = row | {
+            "gain": SHARE,
+            "subject": row["place"],
+            "family": shorten(row["place"] or "An op", 40),
+            "led_by": led_by(row["place"]),
+            "at": at_line(row["user_file"], row["user_line"]),
+            "peak": "FLOP/s" if (row["flops_ps"] or 0) > (row["bytes_ps"] or 0) else "bandwidth",
+            "others": ", and others are slow too" if row["taken"] > 1.5 * row["own"] else "",
+            "traffic": ", and the traffic of their results," if row["has_traffic"] else "",
+            "precision": " Drop precision='highest' too." if row["has_passes"] else "",
+        }
+        message, advice = (text.format_map(fields) for text in _TEXTS[rule])
         yield Finding(
             row["run"],
             row["place"],
             row["total"],
-            f"Recomputing takes {row['total']:.0%} of the time{led_by(row['place'])}",
-            "If memory allows, checkpoint fewer layers, or use a policy that keeps matrix products.",
-            op_times(row, "layer, family", "phase = 'recompute'"),
+            message,
+            advice,
+            op_times(row, row["names"]),
+            **line_of(row),
         )
 
 
-def layout_copies(found: Evidence) -> Iterator[Finding]:
-    """Ops only move data into another layout."""
-    ops = found.kinds_of_ops.filter(_COMPUTES, CHANGES_LAYOUT)
-    categories = ", ".join(map(literal, _LAYOUT_CATEGORIES))
-    condition = f"activity = 'compute' and (category in ({categories}) or family ~ {literal(_LAYOUT_NAME)})"
-    for row in largest(_by_place(found, ops)):
-        yield Finding(
-            row["run"],
-            row["place"],
-            row["total"],
-            f"Transposes and changes of layout take {row['total']:.0%} of the time{led_by(row['place'])}",
-            "Order dimensions as the next product or kernel takes them, and avoid reshaping the last two.",
-            op_times(row, "layer, family, source_file, source_line", condition),
-        )
-
-
-def wide_matmul(found: Evidence) -> Iterator[Finding]:
-    """A 16-bit model has 32-bit matrix products, which would take about half the time in 16 bits."""
-    time, is_wide = pl.col("self_time_ps").cast(pl.Float64), pl.col("operand_dtype").is_in(["f32", "tf32"])
-    # A TPU narrows the operands of a 32-bit model by itself, so there only the results tell.
-    operands = pl.when(pl.col("core_type") != "TENSOR_CORE").then("operand_dtype")
-    narrow = time.filter(pl.coalesce(operands, "dtype").str.contains("^(bf16|f16|f8)")).sum()
-    others = time.sum() - time.filter(is_wide).sum()
-    is_narrow_model = ((narrow >= others / 2) & (narrow >= time.sum() / 10)).over("run")
-    # A CPU widens every product by itself.
-    ops = found.kinds_of_ops.filter(_COMPUTES, pl.col("core_type") != "CPU").filter(is_narrow_model, is_wide)
-    parts = _by_place(found, ops).with_columns(pl.col("share") / 2)
-    for row in largest(parts):
-        yield Finding(
-            row["run"],
-            row["place"],
-            row["total"],
-            f"32-bit matrix products take {2 * row['total']:.0%} of a 16-bit model's time"
-            + led_by(row["place"]),
-            "Cast both operands to 16 bits, and accumulate in 32 with preferred_element_type.",
-            op_times(row, "layer, family, source_file, source_line", "operand_dtype in ('f32', 'tf32')"),
-        )
-
-
-def low_utilization(found: Evidence) -> Iterator[Finding]:
-    """A family of ops is far from both peaks. At stake is what 60% of the nearer one would save."""
-    peak_share = pl.col("peak_share")
-    slow = found.roofline.drop_nulls("bound").filter(_COMPUTES, ~CHANGES_LAYOUT, peak_share < _LOW_PEAK_SHARE)
-    slow = found.op_shares(slow).with_columns(
-        taken="share", share=pl.col("share") * pl.col("cost_coverage") * (1 - peak_share / _GOOD_PEAK_SHARE)
+def _of_pattern(row: Row, share: float | None, end: str, query: str) -> Finding:
+    if freed := row["freed"] or None:
+        end += f"; such arrays hold {bytes_text(freed)} at the peak"
+    message = f"{row['seen']}{at_line(row['at_file'], row['at_line'])}{end}"
+    subject = row.get("layer") or row["name"]
+    return Finding(
+        row["run"], subject, share, message, row["advice"], query, None, freed, row["at_file"], row["at_line"]
     )
-    for row in largest(slow):
-        others = "; others are slow too" if row["total"] > 1.5 * row["share"] else ""
-        names = rows_of("ops", row, f"family = {literal(row['family'] or '')}", "name")
-        yield Finding(
-            row["run"],
-            row["family"],
-            row["total"],
-            f"{shorten(row['family'] or 'An op', 40)} takes {row['taken']:.0%} of the time, at "
-            f"{row['peak_share']:.0%} of the {_PEAKS[row['bound']]}{others}",
-            "Use larger shapes in multiples of 128, fuse small ops, or try another kernel.",
-            rows_of("roofline", row, f"name in ({names})"),
-        )
+
+
+def _untraced(rule: str, patterns: pl.DataFrame) -> Iterator[Finding]:
+    """What the programs alone tell. It has no time."""
+    weight = pl.col("weight")
+    seen = patterns.lazy().filter(
+        weight.sum().over("run", "program_id", "pattern") >= _LEAST_WEIGHT, pattern=rule
+    )
+    worst = seen.sort(weight.sum().over("run", "seen"), weight, descending=True, maintain_order=True)
+    for row in computed(
+        worst.group_by("run", maintain_order=True).agg(pl.all().first(), freed=pl.sum("freed_bytes"))
+    ).iter_rows(named=True):
+        yield _of_pattern(row, None, "", rows_of("hlo", row, f"name = {literal(row['name'])}"))
+
+
+def _rule(name: str) -> Callable[..., Iterator[Finding]]:
+    def rule(ops: pl.DataFrame, patterns: pl.DataFrame) -> Iterator[Finding]:
+        if name in search.PATTERNS and patterns["weight"].count():
+            yield from _untraced(name, patterns)
+        if name in _TEXTS:
+            yield from _plain(name, ops)
+            return
+        for row in claimed(ops, name, pl.concat_str("seen", "at_file", "at_line", ignore_nulls=True)):
+            end = (
+                f"; it takes {row['taken']:.0%} of the time"
+                if row["total"] is None
+                else f"; mending it would gain {SHARE}"
+            )
+            yield _of_pattern(row, row["total"], end, op_times(row, row["names"]))
+
+    return rule
+
+
+RULES = {name: _rule(name) for name in (*search.PATTERNS, *_TEXTS)}

@@ -12,8 +12,9 @@ from xprof_frames.core.running.runner import Combined, PerShard, Plan
 from xprof_frames.core.schema import Table, flag, integer, real, text
 from xprof_frames.core.shard import Shard
 from xprof_frames.diagnosis import described
+from xprof_frames.support.frames import computed
 
-_OF_UTILIZATION = ("mfu", "hfu", "coverage", "peak_flops_per_s")
+_OF_UTILIZATION = ("mfu", "hfu", "coverage", "peak_flops_per_s", "bandwidth_share")
 OVERVIEW = Table(
     "overview",
     "run",
@@ -38,6 +39,7 @@ OVERVIEW = Table(
     **{f"idle_{cause}_share": real(f"The part that is idle with the cause `{cause}`.") for cause in CAUSES},
     offload_wait_share=real("The part that counts as compute, and waits for a SparseCore."),
     **{name: utilization.UTILIZATION.columns[name] for name in _OF_UTILIZATION},
+    profiler_share=real("The part of the time that the profiler itself added, where that is notable."),
     peak_bytes=integer("The higher of an allocator's peak and the largest program's, on one device."),
     memory_share=real("That peak over the device's memory, where its size is known."),
     program_peak_bytes=integer("The peak of the largest program that ran, in the main memory."),
@@ -46,32 +48,44 @@ OVERVIEW = Table(
 )
 
 
-def _time_split(of_steps: pl.DataFrame, devices: pl.DataFrame, idle: pl.DataFrame) -> pl.DataFrame:
-    total, parts = pl.col("total_time_ps"), described.TIMES[1:]
-    of_causes = idle.group_by("run").agg(
-        pl.col("time_ps").filter(pl.col("cause") == cause).cast(pl.Float64).sum().alias(f"idle_{cause}_ps")
-        for cause in CAUSES
-    )
-    return (
-        devices.group_by("run")
-        .agg(pl.col(described.TIMES).sum(), count=pl.len())
+PER = (
+    pl.when(pl.col("mean_step_time_ps").is_null())
+    .then(pl.lit("trace"))
+    .otherwise(pl.lit("step"))
+    .alias("per")
+)
+SPAN = pl.coalesce("mean_step_time_ps", "total_time_ps").alias("span_ps")  # what shares are parts of
+
+
+def _time_split(
+    of_steps: pl.DataFrame, devices: pl.DataFrame, idle: pl.DataFrame, untraced: pl.DataFrame
+) -> pl.DataFrame:
+    total = pl.col("total_time_ps")
+    of_causes = {
+        f"idle_{cause}_share": pl.col("share").filter(pl.col("cause") == cause).sum() for cause in CAUSES
+    }
+    of_parts = {name.removesuffix("ps") + "share": pl.sum(name) / total.sum() for name in described.TIMES[1:]}
+    return computed(
+        devices.lazy()
+        .group_by("run")
+        .agg(total.mean(), **of_parts, hidden_share=pl.sum("hidden_collective_ps") / total.sum())
         .filter(total > 0)
-        .join(of_causes, on="run", how="left")
-        .select(
-            "run",
-            total / pl.col("count"),
-            *(
-                (pl.col(name).fill_null(0) / total).alias(name.removesuffix("ps") + "share")
-                for name in (*parts, *of_causes.columns[1:])
-            ),
+        .join(idle.lazy().group_by("run").agg(**of_causes), on="run", how="left")
+        .with_columns(pl.col(list(of_causes)).fill_null(0))
+        .join(
+            untraced.lazy().filter(cause="profiler").group_by("run").agg(profiler_share=pl.sum("share")),
+            on="run",
+            how="left",
         )
-        .join(of_steps, on="run", how="full", coalesce=True)
+        .join(of_steps.lazy(), on="run", how="full", coalesce=True)
     )
 
 
 def time_split() -> Plan:
     """The steps of each run, and the shares of its time."""
-    return Combined(_time_split, steps.per_run(), described.devices(), described.idle_by_cause())
+    return Combined(
+        _time_split, steps.per_run(), described.devices(), described.idle(), described.untraced_idle()
+    )
 
 
 def _memory_sizes(shard: Shard) -> pl.DataFrame:

@@ -1,45 +1,57 @@
-"""Time at stake as `what_if` predicts it. Removing one wait may gain little, if another lies behind it."""
+"""Time at stake as `what_if` predicts it. Mending one thing may gain little, if a wait lies behind it."""
 
 import polars as pl
 
-from xprof_frames.answers.costs import runs
-from xprof_frames.answers.replay import dependencies, what_if
+from xprof_frames.answers.replay import dependencies, savings, what_if
 from xprof_frames.answers.timeline import steps
-from xprof_frames.core.running.runner import After, Plan, together
-from xprof_frames.diagnosis.evidence import Evidence
+from xprof_frames.core.running.runner import Combined, PerShard, Plan
+from xprof_frames.diagnosis import op_rules
+from xprof_frames.diagnosis.described import LEAST_SHARE
 from xprof_frames.tables.timeline import step_windows
 
-_WITHOUT = {"straggler": "stragglers", "exposed_collective": "collectives", "exposed_copy": "copies"}
+_WITHOUT = {"exposed_collective": "collectives", "exposed_copy": "copies"}
 _MOST_UNEXPLAINED = 0.1
+_GAINS = pl.Schema({"run": pl.String, "rule": pl.String, "gain_ps": pl.Float64})
 
 
-def plan() -> Plan:
-    """What `with_gains` replays: the `edges` of the dependencies, and the `windows` of the steps."""
-
-    def of_runs(found: pl.DataFrame) -> Plan:
-        alone = frozenset(found.filter(pl.col("hosts").list.len() == 1)["run"])
-        return together(
-            edges=dependencies.plan(may_skip=alone), windows=steps.of_main_cores(step_windows.in_brief)
-        )
-
-    return After(runs.ANSWER.plan(), of_runs)
+def _gain(rule: str, runs: frozenset[str], edges: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
+    edges = edges.filter(pl.col("run").is_in(runs))
+    predicted = what_if.predictions(edges, windows, [_WITHOUT[rule]] if rule in _WITHOUT else [])
+    trusted = predicted.filter(~pl.col("has_no_steps"), pl.col("unexplained_share") <= _MOST_UNEXPLAINED)
+    return trusted.select("run", rule=pl.lit(rule), gain_ps=pl.col("mean_gain_ps").clip(0).cast(pl.Float64))
 
 
-def with_gains(findings: pl.DataFrame, found: Evidence, model: dict[str, pl.DataFrame]) -> pl.DataFrame:
-    """Add `gain_ps`, per mean step. It is null where the model does not describe what the finding does."""
+def _stacked(*gains: pl.DataFrame) -> pl.DataFrame:
+    return pl.concat([pl.DataFrame(schema=_GAINS), *gains])
+
+
+def plan(findings: pl.DataFrame, ops: pl.DataFrame | None, filtered: pl.DataFrame | None) -> Plan:
+    """The `gain_ps` per mean step, for the findings whose time may overlap with other work.
+
+    Faster ops gain all of their time, unless collectives hide behind them or devices wait for the host.
+    """
+    if ops is None or filtered is None or not findings.height:
+        return Combined(_stacked)
+    between = pl.col("idle_share") - pl.col("idle_in_program_share") - pl.col("idle_callback_share")
+    overlaps = pl.col("rule").is_in(list(op_rules.RULES)) & (
+        pl.max_horizontal(between, "hidden_share") >= LEAST_SHARE
+    )
     # A finding on the host's transfers has no subject. The model does not count those as copies.
-    modelled = findings.drop_nulls("subject").join(found.hosts.filter("is_filtered"), on="run", how="anti")
-    gains = [findings.clear().select("run", "rule", gain_ps=pl.lit(None, pl.Int64))]
-    for rule, without in _WITHOUT.items():
-        edges = model["edges"].join(modelled.filter(rule=rule), on="run", how="semi", maintain_order="left")
-        if edges.height:
-            predicted = what_if.predictions(edges, model["windows"], [without])
-            trusted = predicted.filter(
-                ~pl.col("has_no_steps"), pl.col("unexplained_share") <= _MOST_UNEXPLAINED
+    modelled = findings.drop_nulls(["subject", "share", "mean_step_time_ps"]).join(
+        filtered, on="run", how="anti"
+    )
+    modelled = modelled.filter(pl.col("rule").is_in(list(_WITHOUT)) | overlaps)
+    gains, runs = [], frozenset(modelled["run"])
+    for (rule,), own in modelled.group_by("rule", maintain_order=True):
+        saved = None
+        if rule not in _WITHOUT:
+            part = (pl.sum("gain") / pl.sum("share")).over("run")
+            chosen = (
+                ops.filter(rule=rule)
+                .join(own, on="run", how="semi")
+                .select("run", "program_id", "name", part=part)
             )
-            gains.append(
-                trusted.select(
-                    "run", rule=pl.lit(rule), gain_ps=pl.col("mean_gain_ps").clip(0).cast(pl.Int64)
-                )
-            )
-    return findings.join(pl.concat(gains), on=["run", "rule"], how="left")
+            saved = PerShard(savings.of_ops, (tuple(chosen.unique(maintain_order=True).rows()),))
+        edges, windows = dependencies.plan(saved, runs), steps.of_main_cores(step_windows.in_brief)
+        gains.append(Combined(_gain, rule, frozenset(own["run"]), edges, windows))
+    return Combined(_stacked, *gains)

@@ -1,24 +1,28 @@
 """A profile on one screen."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import polars as pl
 
 from xprof_frames.answers.compare import run_labels, trend
-from xprof_frames.answers.costs import op_metrics, runs
-from xprof_frames.answers.idle import idle
+from xprof_frames.answers.costs import runs
+from xprof_frames.answers.idle import idle, overhead
 from xprof_frames.answers.idle.idle_stretches import CAUSES
 from xprof_frames.answers.memory import largest_program
-from xprof_frames.answers.timeline import completeness
-from xprof_frames.backends.base.backend import is_helper
+from xprof_frames.answers.timeline import completeness, step_kinds
 from xprof_frames.core import checks
 from xprof_frames.core.host import Host, by_run
 from xprof_frames.core.running.runner import Combined, PerShard, Plan, together
-from xprof_frames.core.shard import Shard
-from xprof_frames.diagnosis import findings, overview
-from xprof_frames.diagnosis.described import described
+from xprof_frames.diagnosis import budget, described, findings, overview, screen, waiting
+from xprof_frames.diagnosis.evidence import at_line
+from xprof_frames.diagnosis.screen import WIDTH, Lines
+from xprof_frames.support import markdown
+from xprof_frames.support.errors import UsageError, expect
+from xprof_frames.support.frames import computed
 from xprof_frames.support.shortening import shorten_apart
 from xprof_frames.support.units import (
     bytes_text,
@@ -31,7 +35,8 @@ from xprof_frames.support.units import (
 )
 from xprof_frames.tables.timeline import states
 
-_WIDTH, _MOST_RUNS, _MOST_OPS, _MOST_FINDINGS = 100, 25, 5, 4
+_MOST_RUNS, _MOST_OPS, _MOST_FINDINGS, _MOST_KINDS, _OPPORTUNITIES = 25, 5, 4, 4, 3
+_TOGETHER_S = 30  # The hosts of one job start their captures within so many seconds.
 _PARTS = [name.removesuffix("_ps") for name in states.PARTS]
 _STEP_SOURCES = {
     "steps_line": "the Steps line",
@@ -41,14 +46,6 @@ _STEP_SOURCES = {
 }
 _NOTABLE_SHARE, _NOTABLE_SKEW = 0.01, 0.1
 _Figures = dict[str, Any]  # a row of `overview`
-_Lines = Iterator[tuple[str, str]]  # the section and text of each line
-
-
-class Text(str):
-    """Text that shows as itself in a notebook or at the prompt."""
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def _completeness(trouble: pl.Series, untraced: int) -> str:
@@ -57,9 +54,9 @@ def _completeness(trouble: pl.Series, untraced: int) -> str:
     return f"{verdict}; {count_text(untraced, 'device')} recorded no ops" if untraced else verdict
 
 
-def _step_lines(run: _Figures) -> Iterator[str]:
+def _step_lines(run: _Figures, tokens: float | None) -> Iterator[str]:
     if not run["steps"]:
-        yield "none found: no Steps line, no step annotation and no loop of programs"
+        yield "none found: no pattern of programs repeats; wrap each step in jax.profiler.StepTraceAnnotation"
         return
     counted = f"{run['steady_steps']} steady of {run['steps']}, from {_STEP_SOURCES[run['step_source']]}"
     notes = []
@@ -71,10 +68,20 @@ def _step_lines(run: _Figures) -> Iterator[str]:
         yield f"median {time_text(median)}, p90 {time_text(run['p90_step_time_ps'])} over {counted}"
         if abs(run["mean_step_time_ps"] - median) > _NOTABLE_SKEW * median:
             notes.append(f"mean step time {time_text(run['mean_step_time_ps'])}")
+        if tokens:
+            notes.insert(0, f"{tokens * 1e12 / run['mean_step_time_ps']:,.0f} tokens per second")
     yield "; ".join([*notes, f"the figures below describe the {run['describes']}"])
 
 
-def _time_lines(run: _Figures) -> _Lines:
+def _kind_lines(kinds: pl.DataFrame) -> Lines:
+    if kinds.height > 1:
+        shown = kinds.head(_MOST_KINDS).select("kind", "steps", "median_ps", "p99_ps", "share")
+        yield from (("Kinds", line) for line in text_table(shown, WIDTH - 12).splitlines())
+    if kinds.height > _MOST_KINDS:
+        yield "Kinds", f"and {kinds.height - _MOST_KINDS} more; see `step_kinds`"
+
+
+def _time_lines(run: _Figures) -> Lines:
     if run["total_time_ps"] is None:
         return
     yield "Time", ", ".join(f"{part.replace('_', ' ')} {run[f'{part}_share']:.1%}" for part in _PARTS)
@@ -86,10 +93,41 @@ def _time_lines(run: _Figures) -> _Lines:
     if run["mfu"] is not None:
         peak = cell_text("peak_flops_per_s", run["peak_flops_per_s"])
         covered = f"with a cost for {run['coverage']:.0%} of the op time"
-        yield "Utilization", f"MFU {run['mfu']:.1%} of a 16-bit peak of {peak}, {covered}"
+        bandwidth = run["bandwidth_share"] or 0
+        first = f"{bandwidth:.0%} of the memory's bandwidth; " if bandwidth > 2 * run["mfu"] else ""
+        yield "Utilization", f"{first}MFU {run['mfu']:.1%} of a 16-bit peak of {peak}, {covered}"
+    if (traced := run["profiler_share"] or 1) < 1:
+        yield "Profiler", f"{overhead.slowdown(traced)}; the findings leave that time out"
 
 
-def _memory_lines(run: _Figures, programs: pl.DataFrame) -> _Lines:
+def _budget_lines(parts: pl.DataFrame) -> Lines:
+    """The budget, and its largest parts that are no work of the model, each at one line or family."""
+    time, share = pl.col("time_ps"), pl.col("share")
+    if not (parts["part"] == "model_flops").any():  # It would only repeat the lines on the time.
+        return
+    sums = (
+        parts.group_by("part")
+        .agg(time.sum(), share.sum())
+        .filter(share >= 2 * _NOTABLE_SHARE)
+        .sort(-time, "part")
+    )
+    texts = [f"{label} {time_text(each)}" for label, each in sums.select(budget.LABEL, time).rows()]
+    yield from (("Budget", ", ".join(texts[first : first + 3])) for first in range(0, len(texts), 3))
+    family = pl.when(pl.col("user_file").is_null()).then("family")
+    places = (
+        parts.lazy()
+        .filter(~pl.col("part").is_in(["model_flops", "idle_profiler", "unknown_cost"]))
+        .group_by("part", "user_file", "user_line", family, maintain_order=True)
+        .agg(time.sum())
+        .sort(-time, maintain_order=True)
+        .select(time, budget.LABEL, "user_file", "user_line", "family")
+    )
+    for each, label, file, line, name in computed(places.head(_OPPORTUNITIES)).rows():
+        where = at_line(file, line) or (f", in {shorten(name, 50)}" if name else "")
+        yield "Opportunity", f"{time_text(each):>8}  {label}{where}"
+
+
+def _memory_lines(run: _Figures, programs: pl.DataFrame) -> Lines:
     if run["peak_bytes"] is None:
         return
     peak = bytes_text(run["peak_bytes"])
@@ -103,57 +141,70 @@ def _memory_lines(run: _Figures, programs: pl.DataFrame) -> _Lines:
             parts.append(f"{name} has {arguments} of arguments")
         else:
             parts.append(f"largest program: {name}, {needed} with {arguments} of arguments")
+        if program["batch_bytes"] and program["argument_bytes"] and run["memory_share"]:
+            room = run["peak_bytes"] * (1 / run["memory_share"] - 1)
+            factor = max(1 + room / program["batch_bytes"], 0)
+            parts.append(
+                f"{f'{factor:.1f}' if factor < 100 else 'over 100'} times the batch would fill the device"
+            )
     yield "Memory", "; ".join(parts)
 
 
-def _top_ops(parts: pl.DataFrame) -> pl.DataFrame:
+def _top_ops(ops: pl.LazyFrame) -> pl.LazyFrame:
     """The largest families, each with the layer and phase that hold nearly all of its time, if one does."""
-    time = pl.col("self_time_ps")
+    share = pl.col("share")
 
     def usual(name: str) -> pl.Expr:
-        return pl.col(name).filter(pl.col(f"time_of_{name}") >= 0.9 * time.sum()).first()
+        return pl.col(name).filter(pl.col(f"share_of_{name}") >= 0.9 * share.sum()).first()
 
     return (
-        parts.with_columns(
-            time.sum().over("family", name).alias(f"time_of_{name}") for name in ("layer", "phase")
+        ops.with_columns(
+            share.sum().over("family", name).alias(f"share_of_{name}") for name in ("layer", "phase")
         )
         .group_by("family", maintain_order=True)
-        .agg(usual("layer"), usual("phase"), time.sum(), pl.col("share").sum())
-        .sort(-time, "family")
+        .agg(pl.sum("time_ps"), share.sum(), usual("layer"), usual("phase"))
+        .sort(-share.round(12), "family")
         .head(_MOST_OPS)
-        .with_columns(pl.col("phase").replace("other", None))
+        .select("time_ps", "share", "family", "layer", pl.col("phase").replace("other", None))
     )
 
 
-def _op_lines(parts: pl.DataFrame) -> _Lines:
-    if not parts.height:
+def _op_lines(ops: pl.DataFrame, devices: pl.DataFrame) -> Lines:
+    if not ops.height:
         yield "Top ops", "none: the profile has no device ops and no framework ops"
         return
-    parts = parts.filter(core_type=parts["core_type"][0])
+    time, steps = pl.col("self_time_ps"), devices["steps"].sum()
+    core_type = ops["core_type"][ops["self_time_ps"].arg_max() or 0]
+    own = (
+        ops.lazy()
+        .filter(core_type=core_type)
+        .with_columns(share=(time / time.sum()).fill_nan(0), time_ps=time / (steps or 1))
+    )
+    sums = (
+        own.group_by(name).agg(pl.sum("share")).sort(-pl.col("share").round(12), name)
+        for name in ("category", "phase", "is_unplaced")
+    )
+    top, categories, phases, placed = pl.collect_all([_top_ops(own), *sums], engine="in-memory")
 
-    def largest(name: str, most: int) -> str:
-        shares = parts.group_by(name).agg(pl.col("share").sum()).sort(-pl.col("share"), name).head(most)
-        names = shorten_apart([each or "unknown" for each in shares[name]], 22)
-        return ", ".join(
-            f"{each} {share:.0%}"
-            for each, share in zip(names, shares["share"], strict=True)
-            if share >= _NOTABLE_SHARE
-        )
+    def listed(shares: pl.DataFrame) -> str:
+        names = shorten_apart([each or "unknown" for each in shares[:, 0]], 22)
+        pairs = zip(names, shares["share"], strict=True)
+        return ", ".join(f"{each} {share:.0%}" for each, share in pairs if share >= _NOTABLE_SHARE)
 
-    yield "Categories", f"{largest('category', 3)} of the op time"
-    if unplaced := parts.filter("is_unplaced")["share"].sum():
+    yield "Categories", f"{listed(categories.head(3))} of the op time"
+    if unplaced := dict(placed.rows()).get(True):
         yield (
             "Categories",
             f"{unplaced:.1%} is kernels of graphs with no known instruction; see `diagnostics`",
         )
-    if (parts["phase"] == "backward").any():
-        yield "Phases", largest("phase", 4)
-    top = _top_ops(parts)
-    for line in text_table(top.select(each.name for each in top if each.count()), _WIDTH - 12).splitlines():
-        yield "Top host ops" if parts["core_type"][0] == "HOST" else "Top ops", line
+    if "backward" in phases["phase"]:
+        yield "Phases", listed(phases)
+    top = top.rename({"time_ps": "per step_ps" if steps else "self_time_ps"})
+    for line in text_table(top[[each.name for each in top if each.count()]], WIDTH - 12).splitlines():
+        yield "Top host ops" if core_type == "HOST" else "Top ops", line
 
 
-def _of_run(found: dict[str, pl.DataFrame]) -> _Lines:
+def _of_run(found: dict[str, pl.DataFrame], tokens: float | None) -> Lines:
     run = found["overview"].row(0, named=True)
     yield "Run", run["run"]
     if not run["events"] and found["filtered"].height:
@@ -162,7 +213,7 @@ def _of_run(found: dict[str, pl.DataFrame]) -> _Lines:
         yield "Trace", "none: these are compiled programs; see peak_memory, buffers and hlo"
         yield from _memory_lines(run, found["largest_program"])
     else:
-        yield from _trace_lines(run, found)
+        yield from _trace_lines(run, found, tokens)
     yield from (("Findings", line) for line in _finding_lines(run, found["findings"]))
 
 
@@ -176,14 +227,16 @@ def _finding_lines(run: _Figures, found: pl.DataFrame) -> Iterator[str]:
         yield "none: no rule found anything"
 
 
-def _trace_lines(run: _Figures, found: dict[str, pl.DataFrame]) -> _Lines:
+def _trace_lines(run: _Figures, found: dict[str, pl.DataFrame], tokens: float | None) -> Lines:
     size = f"{count_text(run['devices'], 'device')} on {count_text(run['hosts'], 'host')}"
     yield "Hardware", f"{run['hardware'] or 'unknown'}: {size}, {count_text(run['events'], 'event')}"
     yield "Trace", _completeness(found["trouble"]["message"], found["untraced"].height)
-    yield from (("Steps", line) for line in _step_lines(run))
+    yield from (("Steps", line) for line in _step_lines(run, tokens))
+    yield from _kind_lines(found["kinds"])
     yield from _time_lines(run)
+    yield from _budget_lines(found["budget"])
     yield from _memory_lines(run, found["largest_program"])
-    yield from _op_lines(found["ops"].filter(~is_helper()))
+    yield from _op_lines(found["ops"], found["devices"])
 
 
 def _listed(of_runs: pl.DataFrame) -> pl.DataFrame:
@@ -194,14 +247,21 @@ def _listed(of_runs: pl.DataFrame) -> pl.DataFrame:
     return table if (table["folder"] != "").any() else table.drop("folder")
 
 
-def _of_runs(table: pl.DataFrame, times: pl.DataFrame) -> _Lines:
+def _of_runs(table: pl.DataFrame, times: pl.DataFrame) -> Lines:
     table = table.join(times.select("run", step_time_ps="value"), on="run", how="left", maintain_order="left")
     shown = _listed(table).with_columns(table["step_time_ps"])
-    yield from (("Runs", line) for line in text_table(shown.tail(_MOST_RUNS), _WIDTH - 12).splitlines())
+    yield from (("Runs", line) for line in text_table(shown.tail(_MOST_RUNS), WIDTH - 12).splitlines())
     count = count_text(table.height, "run")
     if table.height > _MOST_RUNS:
         count = f"these are the last {_MOST_RUNS} of {count}"
     yield "Next", f"{count}; choose one with --run NAME or filter(run=NAME)"
+    apart = pl.col("start_time").sort().diff().min().dt.total_seconds()
+    hosts = pl.col("hosts").list.explode()
+    if table.select((apart <= _TOGETHER_S) & (hosts.n_unique() == hosts.len())).item():
+        yield (
+            "Next",
+            "these began together on different hosts; if they are one job, read them with as_run or --as-run",
+        )
 
 
 def unread_of(run: str, unread: pl.DataFrame) -> pl.DataFrame:
@@ -209,32 +269,65 @@ def unread_of(run: str, unread: pl.DataFrame) -> pl.DataFrame:
     return unread.with_columns(run=pl.lit(run))
 
 
-def _frame(lines: _Lines) -> pl.DataFrame:
-    return pl.DataFrame(list(lines), ["section", "text"], orient="row")
-
-
-def _filtered_hosts(shard: Shard) -> pl.DataFrame:
-    return shard.names.filter(pl.Series([host.kept is not None for host in shard.hosts], dtype=pl.Boolean))
-
-
-def plan_of_one_run(unread: pl.DataFrame) -> Plan:
+def plan_of_one_run(unread: pl.DataFrame, tokens: float | None = None) -> Plan:
     found = together(
         overview=overview.plan(unread),
         findings=findings.plan(unread),
         largest_program=largest_program.plan(),
         trouble=completeness.plan(unread),
         untraced=PerShard(idle.untraced),
-        filtered=PerShard(_filtered_hosts),
-        ops=described(op_metrics.plan(["family", "category", "layer", "phase", "is_unplaced"])),
+        filtered=PerShard(waiting.filtered_hosts),
+        ops=described.op_shares(),
+        devices=described.devices(),
+        kinds=step_kinds.plan(),
+        budget=budget.plan(["user_line", "family"]),
     )
-    return Combined(_frame, Combined(_of_run, found))
+    return Combined(screen.frame, Combined(_of_run, found, tokens))
 
 
-def plan(hosts: Sequence[Host], unread: pl.DataFrame) -> Plan:
+def plan(hosts: Sequence[Host], unread: pl.DataFrame, tokens: float | None = None) -> Plan:
     """The lines of the summary, as `section` and `text`. Several runs get one line each."""
+    expect("tokens_per_step", tokens, Real | None, "a number")
+    if tokens is not None and not 0 < tokens < math.inf:
+        raise UsageError("tokens_per_step must be above 0")
     if len(by_run(hosts)) == 1:
-        return plan_of_one_run(unread_of(hosts[0].run, unread))
-    return Combined(_frame, Combined(_of_runs, runs.ANSWER.plan(), trend.plan("step_time_ps")))
+        return plan_of_one_run(unread_of(hosts[0].run, unread), tokens)
+    return Combined(screen.frame, Combined(_of_runs, runs.ANSWER.plan(), trend.plan("step_time_ps")))
+
+
+def _as_markdown(lines: pl.DataFrame, parts: pl.DataFrame | None, found: pl.DataFrame | None) -> str:
+    if parts is None or found is None:
+        return markdown.fenced(screen.as_text(lines).split("\n")) + "\n"
+    figures = lines.filter(
+        pl.col("section").is_in(["Hardware", "Trace", "Steps", "Time", "Utilization", "Profiler", "Memory"])
+    )
+    sections: markdown.Sections = {
+        "Summary": figures.group_by("section", maintain_order=True)
+        .agg(pl.col("text").str.join("; "))
+        .select(pl.format("{}: {}", "section", "text"))
+        .to_series()
+        .to_list(),
+        "Findings": [
+            f"{message}. {advice}"
+            for message, advice in found.head(_MOST_FINDINGS)["message", "advice"].rows()
+        ],
+        "Budget": parts.filter(pl.col("share") >= _NOTABLE_SHARE).select(budget.LABEL, "time_ps", "share"),
+        "Opportunities": lines.filter(section="Opportunity")["text"].to_list(),
+    }
+    kinds = lines.filter(section="Kinds")["text"].to_list()
+    return markdown.page(sections) + (f"\n{markdown.fenced(kinds)}\n" if kinds else "")
+
+
+def markdown_plan(hosts: Sequence[Host], unread: pl.DataFrame, tokens: float | None) -> Plan:
+    """The summary as a comment for a pull request."""
+    if len(by_run(hosts)) != 1:
+        return Combined(_as_markdown, plan(hosts, unread, tokens), None, None)
+    return Combined(
+        _as_markdown,
+        plan(hosts, unread, tokens),
+        budget.plan(),
+        findings.plan(unread_of(hosts[0].run, unread)),
+    )
 
 
 def description(hosts: Sequence[Host], unread: pl.DataFrame, of_runs: pl.DataFrame) -> str:
@@ -243,22 +336,12 @@ def description(hosts: Sequence[Host], unread: pl.DataFrame, of_runs: pl.DataFra
     trouble = checks.serious(replace(host, file=None) for host in hosts)
     if unread.height:
         trouble.append(f"{count_text(unread.height, 'file')} could not be read")
-    lines = [f"Profile of {count_text(table.height, 'run')}", text_table(table.head(10), _WIDTH)]
+    lines = [f"Profile of {count_text(table.height, 'run')}", text_table(table.head(10), WIDTH)]
     if table.height > 10:
         lines.append("…")
-    lines += [f"Warning: {shorten(printable(text), _WIDTH)}" for text in trouble[:3]]
+    lines += [f"Warning: {shorten(printable(text), WIDTH)}" for text in trouble[:3]]
     if len(trouble) > 3:
         lines.append(f"{len(trouble) - 3} more in .diagnostics")
     first = ".trend()  .filter(run=…)  " if table.height > 1 else ""
     lines.append(f"Next: {first}.summary()  .findings()  .op_metrics()  .peek('events')  .sql('select …')")
     return "\n".join(lines)
-
-
-def as_text(frame: pl.DataFrame) -> Text:
-    """The lines of `plan` as a screen, with each section's name before its first line."""
-    shown = frame.with_columns(
-        pl.when(pl.col("section").is_first_distinct()).then("section").otherwise(pl.lit(""))
-    )
-    return Text(
-        "\n".join(f"{section:<13}{shorten(printable(text), 2 * _WIDTH)}" for section, text in shown.rows())
-    )

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from xprof_frames.diagnosis.evidence import Evidence, Finding, rows_of
+from xprof_frames.diagnosis.evidence import Finding, rows_of
 
 
-def lost_data(found: Evidence) -> Iterator[Finding]:
+def lost_data(trouble: pl.DataFrame, lost: pl.DataFrame, split: pl.DataFrame) -> Iterator[Finding]:
     """Part of the trace is missing, so the other figures may be off. At stake is the lost time, if known."""
-    lost = found.lost.group_by("run").agg(pl.col("lost_ps").max())
+    if not trouble.height:
+        return
+    lost = lost.group_by("run").agg(pl.col("lost_ps").max())
     trouble = (
-        found.trouble.group_by("run", maintain_order=True)
+        trouble.group_by("run", maintain_order=True)
         .agg(pl.col("kind", "message").first(), more=pl.len() - 1)
         .join(lost, on="run", how="left")
-        .join(found.split.select("run", "total_time_ps"), on="run", how="left")
+        .join(split.select("run", "total_time_ps"), on="run", how="left")
         .with_columns(share=pl.col("lost_ps") / (pl.col("lost_ps") + pl.col("total_time_ps")))
     )
     for row in trouble.iter_rows(named=True):

@@ -10,12 +10,14 @@ import polars as pl
 
 from xprof_frames.core import event_data, layout, stat_columns
 from xprof_frames.core.shard import Shard
+from xprof_frames.edit import perfetto_model
 from xprof_frames.formats import perfetto
 from xprof_frames.formats.space import UNNAMED
 from xprof_frames.support.arrays import Array, Rows, in_threads, number_distinct, ranges, row_numbers
 from xprof_frames.tables.host import clocks
 from xprof_frames.tables.raw import events, structure
 
+MODEL_TRACK = "Steps and layers"
 HOST_ID_BITS = 48  # The ids of one host's tracks and flows fit in these.
 _PACKETS, _THREADS = 1 << 15, 8  # what is encoded at once; a packet with a kernel's name takes kilobytes
 _HIDDEN_STATS = re.compile(f"{UNNAMED}|_|device_offset_ps|device_duration_ps|flow$")
@@ -85,6 +87,7 @@ def pieces(shard: Shard, label: str, first_id: int, shift_ps: int) -> Iterator[A
         described = perfetto.tracks(uuids, names, first_plane_id + own_lines["plane_row"].to_numpy())
         return described, rows, uuids[tracks], times
 
+    perfetto_model.stats(shard, np.empty(0, np.int64))  # Derive the ops once, before the threads ask.
     for described, rows, uuids, times in map(placed, space.batches(shown)):
         yield described
         packets = perfetto.packet_order(uuids, *np.split(times, 2))
@@ -92,6 +95,26 @@ def pieces(shard: Shard, label: str, first_id: int, shift_ps: int) -> Iterator[A
         parts = np.split(packets, np.arange(_PACKETS, len(packets), _PACKETS))
         for at in range(0, len(parts), _THREADS):
             yield from in_threads(encode, parts[at : at + _THREADS])
+    if (spans := perfetto_model.spans(shard)).height:
+        first_model_id = first_line_id + len(space.events.metadata)
+        yield from _model_tracks(shard, spans, first_plane_id, first_model_id, shift_ps)
+
+
+def _model_tracks(
+    shard: Shard, spans: pl.DataFrame, first_plane_id: int, first_id: int, shift_ps: int
+) -> Iterator[Array]:
+    """A track for each device, under its plane, with its steps, phases and layers."""
+    firsts = spans.unique("device_key", keep="first", maintain_order=True)
+    planes = layout.lines(shard)["plane_row"].to_numpy()[shard.space.line_of(firsts["event_id"].to_numpy())]
+    track_ids, uuids = (first_id + each["device_key"].cast(pl.Int64).to_numpy() for each in (firsts, spans))
+    yield perfetto.tracks(track_ids, pl.Series([MODEL_TRACK] * firsts.height), first_plane_id + planes)
+    times = np.append(spans["start_ps"].to_numpy(), spans["end_ps"].to_numpy()) + shift_ps
+    packets = perfetto.packet_order(uuids, *np.split(times, 2))
+    for some in np.split(packets, np.arange(_PACKETS, len(packets), _PACKETS)):
+        begins = some < spans.height
+        yield perfetto.slices(
+            uuids[some % spans.height], times[some], begins, spans["name"][some[begins]], []
+        )
 
 
 def _slices(
@@ -111,6 +134,8 @@ def _slices(
         for name, dtype in types.items()
         if stat_columns.locate(shard.space.event_stats.get(name), begun) is not None
     ]
+    recorded = {each.name for each in stats}
+    stats += [each for each in perfetto_model.stats(shard, begun) if each.name not in recorded]
     low, high = np.searchsorted(flows[0], begun), np.searchsorted(flows[0], begun, "right")
     owners = np.repeat(np.arange(len(begun)), high - low)
     extras = [

@@ -1,8 +1,11 @@
 """Keeping a fresh capture in a logdir that other hosts, and earlier captures, may share."""
 
+import contextlib
+import gc
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from xprof_frames.files import naming
 from xprof_frames.files.locations import Location
@@ -34,3 +37,22 @@ def keep(
     for file, copy in zip(files, copies, strict=True):
         copy.write(bytes(file.read()))
     return copies
+
+
+@contextlib.contextmanager
+def garbage_collections(annotation: Callable[[str], Any]) -> Iterator[None]:
+    """Record each collection within the block as an annotation. An automatic one leaves no other event."""
+    under_way: list[Any] = []
+
+    def record(phase: str, _: object) -> None:
+        if phase == "start":
+            under_way.append(annotation("Python::CollectGarbage"))
+            under_way[-1].__enter__()
+        elif under_way:
+            under_way.pop().__exit__(None, None, None)
+
+    gc.callbacks.append(record)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(record)

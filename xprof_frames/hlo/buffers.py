@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from xprof_frames.hlo import batches
 from xprof_frames.hlo.heap import Heap, replay
 from xprof_frames.hlo.syntax.module import Shapes
 from xprof_frames.hlo.syntax.origins import Origins
@@ -54,6 +55,9 @@ class Buffer(NamedTuple):
     op_type: str
     source_file: str | None
     source_line: int | None
+    user_file: str | None
+    user_line: int | None
+    grows_with_batch: bool | None
 
 
 class Peak(NamedTuple):
@@ -70,6 +74,7 @@ class Peak(NamedTuple):
     donatable_bytes: int
     untraced_bytes: int
     peak_position: int
+    batch_bytes: int | None
 
 
 class Moment(NamedTuple):
@@ -93,13 +98,13 @@ class Usage:
     moments: list[Moment]
 
 
-def usage(data: bytes, detail: Detail) -> Usage:
+def usage(data: bytes, detail: Detail, batch_scale: float = 1) -> Usage:
     """The usage of a serialized HloProto.
 
     It holds the peaks and the buffers that are live at them. `detail` adds all other buffers, or the moments.
     """
     try:
-        program = _Assignment(HloProto.FromString(data))
+        program = _Assignment(HloProto.FromString(data), batch_scale)
     except DecodeError:
         raise BadDataError("its buffer assignment is corrupt") from None
     except KeyError as error:
@@ -161,7 +166,7 @@ class _Assignment:
     go in a heap.
     """
 
-    def __init__(self, proto: HloProto) -> None:
+    def __init__(self, proto: HloProto, batch_scale: float) -> None:
         assignment = BufferAssignmentProto.FromString(proto.buffer_assignment)
         if not assignment.buffer_allocations:
             raise NoAssignmentError("it has no buffer assignment")
@@ -181,7 +186,10 @@ class _Assignment:
             name = place.instruction_name  # older programs give this for the id
             self.makers[key] = self._by_name[name] if name else self.origins.by_id[place.instruction_id]
             self.shape_indices[key] = tuple(place.shape_index[:])
+        self.growing = self._growing()
         self.heaps = self._heaps(assignment)
+        if batch_scale != 1:
+            self._scale(assignment, batch_scale)
         self.lasting = dict(self._lasting())
         self.at_peak = dict(self.lasting)
         for heap in self.heaps.values():
@@ -191,6 +199,50 @@ class _Assignment:
     @cached_property
     def _by_name(self) -> dict[str, HloInstructionProto]:
         return {each.name: each for part in self.module.computations for each in part.instructions}
+
+    def _growing(self) -> set[int] | None:
+        """The buffers that grow with the batch; None if no argument looks like a batch."""
+        entry = next(
+            (each for each in self.module.computations if each.id == self.module.entry_computation_id), None
+        )
+        parameters = (each for each in entry.instructions if each.opcode == "parameter") if entry else ()
+        ordered = sorted(parameters, key=lambda each: each.parameter_number)
+        arguments = [array for each in ordered for array in self.shapes.of(each.shape).arrays]
+        if not (grows := batches.growth_test(arguments, list(self._results()))):
+            return None
+        return {key for key in self.allocation_of if (shape := self._shape_of(key)) and grows(shape)}
+
+    def _scale(self, assignment: BufferAssignmentProto, factor: float) -> None:
+        """Take the sizes of another batch, under the same schedule."""
+        if self.growing is None:
+            raise NoAssignmentError("no argument of it looks like a batch")
+        before, self.sizes = (
+            self.sizes,
+            {key: round(size * factor) if key in self.growing else size for key, size in self.sizes.items()},
+        )
+        old_heaps, self.heaps = self.heaps, self._heaps(assignment)
+
+        def scaled(block: _Allocation) -> _Allocation:
+            old, new = (heaps[block.memory_space] for heaps in (old_heaps, self.heaps))
+            if block.kind == "temporary" and not old.starts.keys().isdisjoint(block.buffers):
+                return block._replace(size=block.size * new.peak_bytes // max(old.peak_bytes, 1))
+            # An argument or output sets the size of its block, though temporaries may use that first.
+            key = max(
+                block.buffers,
+                key=lambda each: (
+                    before[each],
+                    (each in (self.growing or ())) == (block.kind == "temporary"),
+                ),
+                default=None,
+            )
+            return (
+                block
+                if key is None
+                else block._replace(size=block.size * self.sizes[key] // max(before[key], 1))
+            )
+
+        self.allocations = list(map(scaled, self.allocations))
+        self.allocation_of = {key: each for each in self.allocations for key in each.buffers}
 
     def _heaps(self, assignment: BufferAssignmentProto) -> dict[int, Heap]:
         """The heap of each memory space. Several do not say how they overlap, so the highest counts."""
@@ -257,7 +309,7 @@ class _Assignment:
         allocation, maker, size = self.allocation_of[key], self.makers[key], self.sizes[key]
         kind, shape, heap = allocation.kind, self._shape_of(key), self.heaps[allocation.memory_space]
         index, argument = self.shape_indices[key], None
-        op_name, op_type, file, line = self.origins.of(maker)
+        op_name, op_type, file, line, user_file, user_line = self.origins.of(maker)
         if kind == "argument" and key not in self.lasting:
             kind = "output"  # it takes the place of a donated argument
         elif kind == "argument":
@@ -290,6 +342,9 @@ class _Assignment:
             op_type=op_type,
             source_file=file,
             source_line=line,
+            user_file=user_file,
+            user_line=user_line,
+            grows_with_batch=None if self.growing is None else key in self.growing,
         )
 
     @cached_property
@@ -322,6 +377,7 @@ class _Assignment:
                 found = sums[each.memory_space]
                 found[each.kind] += each.bytes_at_peak
                 found["untraced"] += each.bytes_at_peak if each.buffer_id is None else 0
+                found["batch"] += each.bytes_at_peak if each.grows_with_batch else 0
                 found["padding"] += each.padding_bytes or 0
                 found["donatable"] += each.bytes_at_peak if each.could_donate else 0
         for allocation in self.allocations:
@@ -330,7 +386,13 @@ class _Assignment:
         for space, found in sorted(sums.items()):
             parts = {f"{name}_bytes": found[name] for name in _PARTS}
             peak = sum(found[kind] for kind in KINDS)
-            yield Peak(space, peak, **parts, peak_position=self.heaps[space].peak_position)
+            yield Peak(
+                space,
+                peak,
+                **parts,
+                peak_position=self.heaps[space].peak_position,
+                batch_bytes=None if self.growing is None or found["untraced"] else found["batch"],
+            )
 
     def moments(self) -> Iterator[Moment]:
         """Each event of each heap, or a single moment for a memory space that has none."""

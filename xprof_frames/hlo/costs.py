@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from xprof_frames.core.names import COLLECTIVES
-from xprof_frames.hlo import attention, kernels, products
+from xprof_frames.hlo import attention, kernels, products, waste
+from xprof_frames.hlo.syntax import flow
 from xprof_frames.hlo.syntax.module import Computation, Instruction, Module
 from xprof_frames.hlo.syntax.shape import MOST_BYTES, Shape
 from xprof_frames.hlo.syntax.text import ELEMENTWISE, TRANSCENDENTAL
@@ -93,7 +94,7 @@ class CostModel:
         """The widest type that it multiplies in a matrix product or convolution."""
         if attention.is_attention(instruction) and instruction.operands:
             return instruction.operands[0].shape.element_type
-        inside = filter(products.is_product, _within(instruction))
+        inside = filter(products.is_product, flow.within(instruction))
         factors = [operand.shape for each in inside for operand in each.operands[:2]]
         return max(factors, key=lambda shape: shape.element_bits).element_type if factors else None
 
@@ -101,7 +102,7 @@ class CostModel:
         """The type in which a GPU multiplies the widest product, and how many passes that takes."""
         if (stored := self.matmul_type(instruction)) is None:
             return None, None
-        inside = filter(products.is_product, _within(instruction))
+        inside = filter(products.is_product, flow.within(instruction))
         widest = (
             each for each in inside if stored in (operand.shape.element_type for operand in each.operands[:2])
         )
@@ -109,7 +110,10 @@ class CostModel:
         return products.unit(product, stored, self.module.backend_config(product))
 
     def model_flops(self, instruction: Instruction) -> float | None:
-        """The FLOPs of a library call without its padding, or what attention computes again; else None."""
+        """The FLOPs without padding, multiplied zeros, or what attention computes again; else None."""
+        for product in filter(products.is_product, flow.within(instruction)):
+            if (wasted := waste.of_product(product)) and (whole := self.cost(instruction).flops):
+                return whole / wasted.size
         if products.is_library_convolution(instruction) and self.cost(instruction).flops is not None:
             return products.flops_of_call(instruction, {}, with_padding=False)
         if not attention.is_attention(instruction):
@@ -240,16 +244,6 @@ def _result(instruction: Instruction) -> Shape:
     if instruction.opcode in ("all-gather-start", "collective-permute-start"):
         return instruction.shape.elements[1]
     return instruction.shape
-
-
-def _within(instruction: Instruction) -> list[Instruction]:
-    """The instruction and all that it fuses, at any depth."""
-    found, seen = [instruction], set()
-    for each in found:
-        if each.opcode == "fusion" and each.calls not in seen:
-            seen.add(each.calls)
-            found += each.fused
-    return found
 
 
 def _routine(instruction: Instruction) -> str:

@@ -74,6 +74,7 @@ HLO = Table(
     payload_bytes=integer("What a collective moves."),
     group_size=integer("How many devices take part in it."),
     **terms.COLUMNS,
+    **shared("user_file", "user_line"),
 )
 FACTS = pl.Schema(
     {
@@ -250,4 +251,5 @@ def frame_of(programs: Sequence[Listed]) -> pl.DataFrame:
         scope=names.scope(pl.col("op_name")),
         phase=terms.once_each(terms.phase, pl.col("provenance")),
         layer=terms.once_each(terms.layer, pl.col("provenance")),
+        **names.user_place(),
     )

@@ -35,7 +35,7 @@ def programs(shard: Shard) -> dict[tuple[int, int], Program]:
     }
 
 
-def _once(host: Host, key: object, derive: Callable[[], _Result]) -> _Result:
+def once(host: Host, key: object, derive: Callable[[], _Result]) -> _Result:
     """What `derive` gives, computed once per key for all the hosts of a Profile."""
     parsed = host.parsed_programs
     result: _Result | None = parsed.get(key)
@@ -58,22 +58,24 @@ def _parse(host: Host, program: Program) -> CostModel | str:
         except BadDataError as error:
             return str(error)
 
-    return _once(host, program.digest, parsed)
+    return once(host, program.digest, parsed)
 
 
-def usage(host: Host, program: Program, detail: buffers.Detail = "peak") -> buffers.Usage | Problem:
+def usage(
+    host: Host, program: Program, detail: buffers.Detail = "peak", batch_scale: float = 1
+) -> buffers.Usage | Problem:
     """What the program's buffer assignment says, or why it says nothing."""
     from xprof_frames.hlo import buffers
 
     def read() -> buffers.Usage | Problem:
         try:
-            return buffers.usage(program.data or b"", detail)
+            return buffers.usage(program.data or b"", detail, batch_scale)
         except buffers.NoAssignmentError as error:
             return Problem("info", "missing_buffers", str(error))
         except BadDataError as error:
             return Problem("warning", "bad_buffers", str(error))
 
-    return _once(host, (program.digest, detail), read)
+    return once(host, (program.digest, detail, batch_scale), read)
 
 
 def model(shard: Shard, host_key: int, program_id: int | None) -> CostModel | None:
@@ -93,7 +95,7 @@ def meshes(shard: Shard, host_key: int, program_id: int | None) -> list[str]:
         return []
     try:
         key = program.digest, "meshes"
-        return _once(shard.hosts[host_key], key, lambda: collectives.meshes(parse_module_proto(data)))
+        return once(shard.hosts[host_key], key, lambda: collectives.meshes(parse_module_proto(data)))
     except BadDataError:  # the diagnostics tell of it
         return []
 
@@ -105,7 +107,7 @@ def fusions(shard: Shard, host_key: int, program_id: int) -> Fusions | None:
     if not (program := programs(shard).get((host_key, program_id))) or not (data := program.data):
         return None
     try:
-        return _once(shard.hosts[host_key], (program.digest, "fusions"), lambda: Fusions(data))
+        return once(shard.hosts[host_key], (program.digest, "fusions"), lambda: Fusions(data))
     except BadDataError:  # the diagnostics tell of it
         return None
 

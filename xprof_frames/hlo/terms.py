@@ -189,3 +189,8 @@ DERIVED = {  # from the columns of a definition
     "operand_dtype": _operand_type(pl.col("category"), pl.col("long_name")),
     "family": _family(pl.col("name"), pl.col("category"), _PROVENANCE),
 }
+# A call of Python from within a program: a custom call, or on a TPU a send and a recv.
+IS_CALLBACK = (
+    pl.col("long_name").str.contains(r'custom_call_target="xla_(ffi_)?(partitioned_)?python_\w+_callback')
+    | pl.col("provenance").str.contains(r"\b((io|pure|debug)_callback|debug_print)(\[.*\])?:\w*$")
+).fill_null(False)

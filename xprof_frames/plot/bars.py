@@ -5,7 +5,6 @@
 
 import polars as pl
 
-from xprof_frames.diagnosis import described
 from xprof_frames.plot import base
 from xprof_frames.plot.base import BLUE, GREEN, GREY, ORANGE, RED, Chart
 from xprof_frames.support import units
@@ -81,8 +80,8 @@ def bars(
     return drawn
 
 
-def idle_causes(idle: pl.DataFrame, devices: pl.DataFrame, span: str) -> Chart | None:
-    shares = described.shares(idle, devices, ["cause", "subject"])
+def idle_causes(idle: pl.DataFrame, span: str) -> Chart | None:
+    shares = idle.group_by("cause", "subject", maintain_order=True).agg(pl.sum("share"))
     cause = pl.col("cause").str.replace("_", " ")
     subject = pl.when(pl.col("share") >= 0.01).then("subject")  # Smaller ones add to their cause's bar.
     name = pl.concat_str(cause, subject, separator=": ", ignore_nulls=True)

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -25,10 +25,18 @@ _PAGE = """<!doctype html>
 body {{ font: 14px/1.45 system-ui, sans-serif; color: #1d2228;
   max-width: 1200px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }}
 h1 {{ font-size: 22px }}
-h2 {{ border-bottom: 1px solid #d8dce1; margin-top: 1.8em }}
+h2 {{ border-bottom: 1px solid #d8dce1; margin-top: 1.4em; font-size: 18px }}
+summary {{ cursor: pointer; padding: .15em 0 }}
+summary h2 {{ display: inline; border: 0 }}
+body > details {{ margin: 1em 0 }}
+a {{ color: #1a5fb4 }}
+:target {{ outline: 2px solid #f58518; scroll-margin-top: 5em }}
+.hot {{ background: #fff3e0 }}
+.code {{ font: 12px monospace; white-space: pre }}
+.chart {{ overflow-x: auto }}
 h3 {{ font-size: 15px; margin: 0 }}
 pre {{ background: #f4f6f8; padding: .8em; white-space: pre-wrap; font-size: 12px }}
-svg {{ max-width: 100%; height: auto; display: block; margin: 1em 0; overflow: visible }}
+svg {{ max-width: 100%; min-width: 560px; height: auto; display: block; margin: 1em 0; overflow: visible }}
 table {{ border-collapse: collapse; font-size: 13px; display: block; overflow-x: auto; margin: 1em 0 }}
 th, td {{ padding: 3px 10px; border-bottom: 1px solid #e6e9ed; text-align: left; white-space: nowrap }}
 .number {{ text-align: right; font-variant-numeric: tabular-nums }}
@@ -36,7 +44,7 @@ th, td {{ padding: 3px 10px; border-bottom: 1px solid #e6e9ed; text-align: left;
 .note {{ color: #5b6570 }}
 .finding {{ display: flex; flex-wrap: wrap; gap: 0 1em; margin: 1.5em 0;
   border-left: 4px solid #d6453d; padding-left: 1em }}
-.finding > div {{ flex: 1 1 300px }}
+.finding > div {{ flex: 1 1 300px; min-width: 0 }}
 .finding > figure {{ flex: 2 1 700px; margin: 0; min-width: 0 }}
 .finding svg {{ margin: 0 }}
 </style></head><body><h1>{title}</h1>
@@ -57,6 +65,15 @@ def text(value: str) -> str:
 
 def note(value: str) -> str:
     return f'<p class="note">{text(value)}</p>'
+
+
+def block(value: str) -> str:
+    return "<pre>" + "\n".join(map(text, value.split("\n"))) + "</pre>"
+
+
+def link(anchor: str, label: str) -> str:
+    """A link within the page. The anchor is never text from a profile."""
+    return f'<a href="#{anchor}">{text(label)}</a>'
 
 
 def table(frame: pl.DataFrame, columns: str, rows: int = ROWS) -> str:
@@ -102,11 +119,11 @@ def picture(chart: Chart | None) -> str:
     svg: str = import_optional("vl_convert", "altair vl-convert-python").vegalite_to_svg(
         drawing, allowed_base_urls=[]
     )
-    return _MARK.sub(_with_tooltip, svg)
+    return f'<div class="chart">{_MARK.sub(_with_tooltip, svg)}</div>'
 
 
-def finding(row: Mapping[str, Any], plot: str, heading: str) -> str:
-    """A row of `findings`, beside the picture that shows it."""
+def finding(row: Mapping[str, Any], plot: str, heading: str, links: str = "") -> str:
+    """A row of `findings`, with its `links`, beside the picture that shows it."""
     stake = [row["rule"]]
     if row["time_ps"] is not None:
         stake.append(f"{units.time_text(row['time_ps'])} per {row['per']} at stake")
@@ -114,11 +131,20 @@ def finding(row: Mapping[str, Any], plot: str, heading: str) -> str:
         stake.append(f"{units.bytes_text(row['bytes_at_stake'])} at stake")
     return (
         f'<section class="finding"><div><h3>{text(heading)}</h3>{note(": ".join(stake))}'
-        f"<p>{text(row['advice'])}</p><pre>{text(row['query'])}</pre></div><figure>{plot}</figure></section>"
+        f"<p>{text(row['advice'])}</p>{links}<details><summary>SQL</summary>{block(row['query'])}</details>"
+        f"</div>{f'<figure>{plot}</figure>' if plot else ''}</section>"
     )
 
 
-def page(title: str, sections: Mapping[str, Sequence[str]]) -> str:
+def page(title: str, sections: Mapping[str, Sequence[str]], folded: Collection[str] = ()) -> str:
     """The whole page, without the sections that have nothing in them."""
-    body = (f"<h2>{text(name)}</h2>\n" + "\n".join(parts) for name, parts in sections.items() if any(parts))
+    body = []
+    for name, parts in sections.items():
+        heading, content = f"<h2>{text(name)}</h2>", "\n".join(parts)
+        if any(parts):
+            body.append(
+                f"<details><summary>{heading}</summary>\n{content}</details>"
+                if name in folded
+                else f"{heading}\n{content}"
+            )
     return _PAGE.format(title=text(title), body="\n".join(body))

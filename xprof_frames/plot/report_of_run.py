@@ -1,63 +1,81 @@
-"""The report on one run: its findings, and then where its time and memory go."""
+"""The report on one run. It leads from the budget and the findings to their ops and lines."""
 
-import html
 from typing import Any
 
 import polars as pl
 
-from xprof_frames.answers.compare import diff, run_labels
-from xprof_frames.answers.costs import op_metrics
+from xprof_frames import api
+from xprof_frames.answers.compare import run_labels
 from xprof_frames.answers.memory import largest_program, memory
-from xprof_frames.answers.timeline import diagnostics
 from xprof_frames.backends.base.backend import is_helper
 from xprof_frames.core.running.runner import PerShard, Plan, run, together
-from xprof_frames.diagnosis import evidence, findings, overview, summary
-from xprof_frames.diagnosis.described import described
-from xprof_frames.diagnosis.op_rules import CHANGES_LAYOUT
+from xprof_frames.diagnosis import (
+    changes,
+    described,
+    diagnostics,
+    evidence,
+    explain,
+    findings,
+    host_rules,
+    overview,
+    screen,
+    summary,
+)
 from xprof_frames.directory import answer_named
-from xprof_frames.plot import bars, base, op_charts, page, run_charts, time_charts
+from xprof_frames.files.locations import PathLike
+from xprof_frames.plot import (
+    bars,
+    base,
+    budget_chart,
+    op_charts,
+    page,
+    report_path,
+    run_charts,
+    step_chart,
+    time_charts,
+)
 from xprof_frames.plot.base import Chart
 from xprof_frames.profile import Profile
 from xprof_frames.support import units
 
 _TIMELINE_BINS, _MOST_TIMELINE_ROWS = 120, 16
-# The plots that show each rule's finding. The first that the profile has stands beside it.
+# The plots that show a rule's finding. The first that the profile has stands beside it. Others list ops.
 PLOTS_OF_RULES = {
-    "input_bound": ["idle"],
+    **{rule: ["idle"] for rule in host_rules.RULES},
     "recompilation": ["compilations", "steps"],
-    "host_sync": ["idle"],
-    "launch_bound": ["idle"],
-    "host_bound": ["idle"],
-    "unexplained_idle": ["idle"],
     "straggler": ["stragglers", "devices"],
     "exposed_collective": ["collectives", "devices"],
     "exposed_copy": ["copies", "devices"],
     "offload_wait": ["devices"],
-    "recompute": ["layers"],
-    "layout_copies": ["layouts"],
-    "wide_matmul": ["dtypes"],
-    "low_utilization": ["roofline", "categories"],
     "memory_pressure": ["highest_peak"],
     "padding": ["padding"],
     "undonated": ["donatable"],
     "lost_data": ["timeline"],
 }
+_STALLED = 1.25  # A step of this many medians is drawn too, if a finding is about some steps.
 _Found = dict[str, Any]  # the results of `_plans`
 
 
 def _plans(profile: Profile, unread: pl.DataFrame) -> dict[str, Plan]:
     return {
+        **{
+            name: evidence.named(name, unread)
+            for name in ("ops", "late", "devices", "compiled", "programs", "memory")
+        },
+        **{
+            name: answer_named(name).plan()
+            for name in ("runs", "budget", "steps", "memory_timeline", "peak_memory")
+        },
+        **{name: described.described(answer_named(name).plan()) for name in ("collectives", "copies")},
         "summary": summary.plan_of_one_run(unread),
         "overview": overview.plan(unread),
         "findings": findings.plan(unread),
-        "evidence": evidence.plan(unread),
         "diagnostics": diagnostics.plan(profile._shards),
-        "ops": described(op_metrics.plan("op")),
-        "layers": described(op_metrics.plan(["family", "category", "layer", "phase"])),
+        "idle": described.untraced_idle(),
+        "roofline": described.described(answer_named("roofline").plan(["family", "category", "activity"])),
         "timeline": answer_named("timeline").plan(bins=_TIMELINE_BINS),
-        "buffers": largest_program.parts(["kind", "layer", "argument", "name", "could_donate"]),
+        "buffers": largest_program.parts(["kind", "layer", "argument", "name", "could_donate", "user_line"]),
         "allocators": PerShard(memory.device_peaks),
-        **{name: answer_named(name).plan() for name in ("runs", "steps", "memory_timeline", "peak_memory")},
     }
 
 
@@ -77,19 +95,18 @@ def _timeline(spans: pl.DataFrame, chosen: pl.DataFrame) -> Chart | None:
 
 
 def _time_charts(found: _Found, span: str) -> dict[str, Chart | None]:
-    facts: evidence.Evidence = found["evidence"]
-    chosen, late = bars.telling_devices(facts.devices, facts.stragglers), facts.stragglers
+    chosen, late = bars.telling_devices(found["devices"], found["late"]), found["late"]
     is_again = pl.when("is_recompile").then(pl.lit("again")).otherwise(pl.lit("first"))
     return {
         "steps": time_charts.steps(found["steps"]) if found["steps"].height else None,
-        "devices": bars.device_times(chosen, facts.devices.height, span),
+        "devices": bars.device_times(chosen, found["devices"].height, span),
         "timeline": _timeline(found["timeline"], chosen),
-        "idle": bars.idle_causes(facts.idle, facts.devices, span),
+        "idle": bars.idle_causes(found["idle"], span),
         "compilations": bars.bars(
-            facts.compilations, "Compile time, summed over hosts", "function", "duration_ps", is_again
+            found["compiled"], "Compile time, summed over hosts", "function", "duration_ps", is_again
         ),
-        "collectives": bars.transfers(facts.collectives, "Collectives", "kind", span),
-        "copies": bars.transfers(facts.copies, "Copies", "direction", span),
+        "collectives": bars.transfers(found["collectives"], "Collectives", "kind", span),
+        "copies": bars.transfers(found["copies"], "Copies", "direction", span),
         "stragglers": bars.bars(
             late,
             f"Time by which a device came last in the {span}",
@@ -101,35 +118,22 @@ def _time_charts(found: _Found, span: str) -> dict[str, Chart | None]:
 
 
 def _op_charts(found: _Found, span: str) -> dict[str, Chart | None]:
-    facts: evidence.Evidence = found["evidence"]
-    if not (ops := found["layers"].filter(~is_helper())).height:
+    if not (ops := found["ops"]).height:
         return {}
-    ops = ops.filter(core_type=ops["core_type"][0])
-    has_rates = facts.roofline.filter(pl.col("intensity") > 0, pl.col("flops_per_s") > 0).height
-    dtype = pl.coalesce("operand_dtype", "dtype")
-    moves = facts.op_shares(facts.kinds_of_ops.filter(CHANGES_LAYOUT, activity="compute"))
+    time = pl.col("self_time_ps")
+    ops = ops.with_columns(time.cast(pl.Int64), share=time / time.sum())
+    rated = found["roofline"].filter(~is_helper(), pl.col("intensity") > 0, pl.col("flops_per_s") > 0)
     return {
-        "ops": op_charts.top(found["ops"]),
         "layers": bars.layers(ops, span),
-        "icicle": op_charts.icicle(ops),
         "categories": bars.bars(ops, f"Share of op time in the {span}, by category", "category", "share"),
-        "roofline": op_charts.roofline(facts.roofline) if has_rates else None,
-        "layouts": bars.bars(moves, f"Changes of layout, as a share of the {span}", "family", "share"),
-        "dtypes": bars.bars(
-            facts.kinds_of_ops,
-            "Self time by operand type, summed over devices",
-            "family",
-            "self_time_ps",
-            dtype,
-        ),
+        "roofline": op_charts.roofline(rated) if rated.height else None,
     }
 
 
 def _memory_charts(found: _Found) -> dict[str, Chart | None]:
-    facts: evidence.Evidence = found["evidence"]
     buffers = found["buffers"]
     usage = found["memory_timeline"].join(
-        facts.largest_program, on=["host", "program_id", "memory_space"], how="semi", maintain_order="left"
+        found["programs"], on=["host", "program_id", "memory_space"], how="semi", maintain_order="left"
     )
     name, where = pl.coalesce("argument", "name"), pl.coalesce("argument", "layer", "name")
     charts = {
@@ -143,7 +147,9 @@ def _memory_charts(found: _Found) -> dict[str, Chart | None]:
             buffers.filter("could_donate"), "Arguments that could be donated", name, "peak_bytes"
         ),
     }
-    return charts | {"highest_peak": charts["allocators" if facts.memory["allocator"].count() else "buffers"]}
+    return charts | {
+        "highest_peak": charts["allocators" if found["memory"]["allocator"].count() else "buffers"]
+    }
 
 
 class _Pictures:
@@ -159,31 +165,57 @@ class _Pictures:
         return self._drawn[name]
 
 
-def _findings(found: pl.DataFrame, plots: _Pictures) -> list[str]:
+def _findings(
+    found: _Found, plots: _Pictures, shown: pl.DataFrame, places: pl.DataFrame, span_ps: float
+) -> list[str]:
     cards = []
-    for row in found.iter_rows(named=True):
-        plot = next((plots[name] for name in PLOTS_OF_RULES[row["rule"]] if plots[name]), "")
-        cards.append(page.finding(row, plot, row["message"]))
+    for row in found["findings"].iter_rows(named=True):
+        ops, line = report_path.op_links(row["rule"], shown, span_ps), report_path.line_link(row, places)
+        names = () if ops and row["rule"] in host_rules.RULES else PLOTS_OF_RULES.get(row["rule"], ())
+        plot = next((plots[name] for name in names if plots[name]), "")
+        cards.append(
+            page.finding(row, plot, row["message"], f"<p>Its line: {line}</p>{ops}" if line else ops)
+        )
     return cards or [page.note("No rule found anything.")]
 
 
-def _sections(found: _Found, plots: _Pictures, unread: pl.DataFrame) -> dict[str, list[str]]:
-    facts: evidence.Evidence = found["evidence"]
-    lines = summary.as_text(found["summary"].filter(pl.col("section") != "Findings"))
+def _steps(profile: Profile, found: _Found) -> dict[str, list[str]]:
+    """The step of median length, and the longest if a finding is about only some."""
+    steps = found["steps"].drop_nulls("period_ps").join(found["devices"], on=described.DEVICE, how="semi")
+    steady = steps.filter("is_steady").sort("period_ps", "host", "device", "step")
+    if not steady.height:
+        return {}
+    # The others only wait for a straggler, so its own step tells more.
+    late = steady.join(found["late"].filter("is_straggler").head(1), on=described.DEVICE, how="semi")
+    own = late if late.height else steady
+    chosen = {"A typical step": own.row(own.height // 2, named=True)}
+    is_about_some = pl.col("message").str.contains("only in some steps|at different times") | (
+        pl.col("rule") == "recompilation"
+    )
+    longest = steps.sort("period_ps", "idle_ps").row(-1, named=True)
+    if (
+        found["findings"].filter(is_about_some).height
+        and longest["period_ps"] > _STALLED * chosen["A typical step"]["period_ps"]
+    ):
+        chosen["A slow step"] = longest
+    return {title: [page.picture(step_chart.step_timeline(profile, step))] for title, step in chosen.items()}
+
+
+def _folded(found: _Found, plots: _Pictures, unread: pl.DataFrame) -> dict[str, list[str]]:
+    """What a finding's card does not show, for those who look for more."""
     return {
-        "Summary": [f"<pre>{html.escape(lines)}</pre>"],
         "Steps": [plots["steps"]],
         "Devices": [plots["devices"], plots["timeline"]],
         "Idle time": [plots["idle"]],
-        "Layers and phases": [plots["layers"], plots["icicle"]],
+        "Layers and phases": [plots["layers"], plots["categories"], plots["roofline"]],
         "Communication": [
             plots["collectives"],
             page.table(
-                facts.collectives,
+                found["collectives"],
                 "name kind payload_bytes group_size mean_time_ps exposed_time_ps bus_bytes_per_s",
             ),
             plots["copies"],
-            page.table(facts.stragglers, "device verdict compared times_last mean_late_ps total_late_ps", 5),
+            page.table(found["late"], "device verdict compared times_last mean_late_ps total_late_ps", 5),
         ],
         "Memory": [
             plots["schedule"],
@@ -194,13 +226,6 @@ def _sections(found: _Found, plots: _Pictures, unread: pl.DataFrame) -> dict[str
                 "module program_id memory_space peak_bytes argument_bytes output_bytes temporary_bytes ran",
                 5,
             ),
-        ],
-        "Ops": [
-            page.note(f"Over the {found['overview']['describes'][0]}.") if found["ops"].height else "",
-            plots["categories"],
-            plots["ops"],
-            page.table(found["ops"], "name category scope occurrences self_time_ps share flops_per_s"),
-            plots["roofline"],
         ],
         "Diagnostics": [page.table(pl.concat([found["diagnostics"], unread]), "severity kind count message")],
     }
@@ -220,22 +245,44 @@ def _title(name: str, figures: dict[str, Any]) -> str:
     return f"{name}: {hardware}"
 
 
-def report(profile: Profile, baseline: Profile | None) -> str:
+def _against(profile: Profile, baseline: Profile, found: _Found) -> tuple[str, dict[str, list[str]]]:
+    """The run's title, and the section on its diff."""
+    before = run(baseline._shards, together(side=baseline._side_of_diff(), runs=answer_named("runs").plan()))
+    titles, parts = run_labels.titles(pl.concat([found["runs"], before["runs"]])), []
+    for body in changes.explained(before["side"], found["side"]).values():
+        if isinstance(body, pl.DataFrame):
+            parts.append(page.table(body, " ".join(body.columns)))
+        else:
+            parts += [f"<p>{page.text(each)}</p>" for each in body]
+    chart = page.picture(run_charts.diff(api.diff(baseline, profile)))
+    return titles[0], {
+        f"Against {titles[1]}": [*parts, f"<details><summary>By op</summary>{chart}</details>"]
+    }
+
+
+def report(profile: Profile, baseline: Profile | None, source_root: PathLike | None) -> str:
     name, unread = profile._one_run("a report against a baseline"), profile._history.unread
     plans = _plans(profile, summary.unread_of(name, unread))
-    found = run(profile._shards, together(**plans, **({"samples": diff.plan()} if baseline else {})))
+    found = run(profile._shards, together(**plans, side=profile._side_of_diff() if baseline else None))
     figures = found["overview"].row(0, named=True)
-    span = figures["describes"]
+    span, span_ps = figures["describes"], figures["mean_step_time_ps"] or figures["total_time_ps"] or 0
     plots = _Pictures(_time_charts(found, span) | _op_charts(found, span) | _memory_charts(found))
-    sections, titles = {"Findings": _findings(found["findings"], plots)}, run_labels.titles(found["runs"])
-    if baseline:
-        base_name = baseline._one_run("each side of a diff")
-        before = run(baseline._shards, together(samples=diff.plan(), runs=answer_named("runs").plan()))
-        changes = diff.diff((base_name, before["samples"]), (name, found["samples"]))
-        titles = run_labels.titles(pl.concat([found["runs"], before["runs"]]))
-        columns = "name scope base_time_ps new_time_ps change_ps relative_change is_significant status"
-        sections[f"Against {titles[1]}"] = [
-            page.picture(run_charts.diff(changes)),
-            page.table(changes, columns),
-        ]
-    return page.page(_title(titles[0], figures), sections | _sections(found, plots, unread))
+    shown = report_path.shown_ops(found["ops"], found["findings"])
+    named = pl.concat(each["user_file", "user_line"] for each in (shown, found["findings"]))
+    places = report_path.lines(found["ops"], found["buffers"], named)
+    found["hlo"] = run(profile._shards, explain.instructions(shown))
+    title, against = (
+        _against(profile, baseline, found) if baseline else (run_labels.titles(found["runs"])[0], {})
+    )
+    lines = found["summary"].filter(~pl.col("section").is_in(["Findings", "Budget"]))
+    sections = {
+        "Budget": [page.picture(budget_chart.budget(found["budget"])) if found["budget"].height else ""],
+        "Findings": _findings(found, plots, shown, places, span_ps),
+        **against,
+        **_steps(profile, found),
+        "Ops": report_path.explained_ops(shown, places, found, figures),
+        "Source": report_path.source(places, span_ps, source_root),
+        "Summary": [page.block(screen.as_text(lines))],
+    }
+    folded = _folded(found, plots, unread)
+    return page.page(_title(title, figures), sections | folded, folded)

@@ -89,6 +89,12 @@ def count_text(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def place_text(file: str, line: int | None) -> str:
+    """A line of source, without its folder: `model.py:42`."""
+    name = shorten(re.split(r"[/\\]", file)[-1], 40)
+    return name if line is None else f"{name}:{line}"
+
+
 def bytes_text(size: float) -> str:
     return in_units(size, decimal_scale("B"))
 

@@ -8,9 +8,12 @@ from xprof_frames.answers.timeline import steps
 from xprof_frames.core.running.answer import Answer, Flag
 from xprof_frames.core.running.runner import Combined, Plan
 from xprof_frames.core.schema import Table, flag, integer, real, text
+from xprof_frames.core.shard import Shard
 from xprof_frames.support.arrays import exact_sum
 from xprof_frames.support.errors import require
 from xprof_frames.support.frames import computed
+from xprof_frames.tables.host import module_runs
+from xprof_frames.tables.timeline import step_windows
 
 STRAGGLERS = Table(
     "stragglers",
@@ -43,7 +46,7 @@ FALSE_ALARMS = 0.05  # the chance of naming anybody in a run in which all are al
 LEAST_ODDS = 10
 LEAST_LOST_SHARE = 0.02
 _ONE_OFFS = 2  # so many of the longest delays count only as much as the next one
-_ARRIVALS = ["run", "host", "device", "meeting", "turn", "at", "start", "end", "stalled_ps"]
+_ARRIVALS = ["run", "host", "device", "meeting", "group", "turn", "at", "start", "end", "stalled_ps"]
 _STEADY = 1.1  # delays that all lie within this factor are no chance, however few
 
 
@@ -73,16 +76,30 @@ def _at_collectives(met: pl.DataFrame) -> pl.DataFrame:
     ).select(_ARRIVALS)
 
 
-def _at_ends_of_steps(windows: pl.DataFrame, offsets: pl.DataFrame) -> pl.DataFrame:
-    found = windows.filter(~pl.col("is_cut_off")).join(offsets, on=HOST, how="left")
-    return found.with_columns(
-        meeting="step",
-        turn="step",
-        at=pl.col("end_ps") - OFFSET,
-        start=pl.col("start_ps") - OFFSET,
-        end=pl.col("end_ps") - OFFSET,
-        stalled_ps=pl.lit(None, pl.Int64),
-    ).select(_ARRIVALS)
+def _at_ends_of_steps(windows: pl.DataFrame, offsets: pl.DataFrame, *, must_wait: bool) -> pl.DataFrame:
+    """When each device ended each step. Only those with one main program are compared.
+
+    With `must_wait`, a device is held up only if it starts its next step after all have ended this one.
+    """
+    ends = windows.lazy().filter(~pl.col("is_cut_off")).join(offsets.lazy(), on=HOST, how="left")
+    end, resumed = pl.col("end_ps") - OFFSET, pl.col("start_ps") + pl.col("period_ps") - OFFSET
+    ends = ends.with_columns(meeting=pl.struct("step", "main_program").rank("dense").cast(pl.Int64))
+    waited = pl.when(resumed >= end.max().over("run", "meeting")).then(resumed - end).otherwise(0)
+    stalled = waited if must_wait else pl.lit(None, pl.Int64)
+    return computed(
+        ends.with_columns(
+            turn="step",
+            group=pl.lit("all"),
+            at=end,
+            start=pl.col("start_ps") - OFFSET,
+            end=end,
+            stalled_ps=stalled,
+        ).select(_ARRIVALS)
+    )
+
+
+def _windows(shard: Shard) -> pl.DataFrame:
+    return step_windows.windows(shard).join(module_runs.main_programs(shard), on="device_key", how="left")
 
 
 def _compared(arrivals: pl.DataFrame, who: list[str]) -> pl.DataFrame:
@@ -94,8 +111,9 @@ def _compared(arrivals: pl.DataFrame, who: list[str]) -> pl.DataFrame:
     """
     at, meeting, is_late = pl.col("at"), ["run", "meeting"], pl.col("is_late")
     found = (
-        arrivals.group_by("meeting", *who)
-        .agg(pl.col("at", "turn", "end", "stalled_ps").max(), pl.col("start").min())
+        arrivals.lazy()
+        .group_by("meeting", *who)
+        .agg(pl.col("at", "group", "turn", "end", "stalled_ps").max(), pl.col("start").min())
         .filter(pl.len().over(meeting) > 1)
         .with_columns(pl.col("start").min().over(meeting), at=at - at.max().over(meeting))
         .with_columns(is_late=at > at.min().over(meeting) / 2)
@@ -107,8 +125,9 @@ def _compared(arrivals: pl.DataFrame, who: list[str]) -> pl.DataFrame:
         delay=pl.when(is_late.any(), is_late.mean() <= 0.5).then(pl.min_horizontal(distance, stall)),
         chance=is_late.mean(),
     )
-    return found.join(of_meetings, on=meeting).with_columns(
-        pl.when(at == 0).then("late_ps").name.keep(), pl.col("delay").fill_null(0)
+    judged = found.join(of_meetings, on=meeting)
+    return computed(
+        judged.with_columns(pl.when(at == 0).then("late_ps").name.keep(), pl.col("delay").fill_null(0))
     )
 
 
@@ -118,18 +137,23 @@ def _surprise(share: pl.Expr, chance: pl.Expr) -> pl.Expr:
     return pl.when(share > chance).then(share * (share / chance).log() + rest).otherwise(0)
 
 
-def _evidence(compared: pl.DataFrame, who: list[str]) -> pl.DataFrame:
+def _evidence(compared: pl.LazyFrame, who: list[str]) -> pl.LazyFrame:
     """Each member's `share` of the delay, the share that `chance` gives it, and the number of `trials`.
 
     Each turn is one trial, since the collectives of a step come late together. Long delays weigh more.
     """
     delay, chance, weight = pl.col("delay"), pl.col("chance"), pl.col("weight")
-    turns = compared.group_by(*who, "turn").agg(
-        pl.col("start").min(),
-        pl.col("end").max(),
-        delay=delay.sum(),
-        share=delay.filter("is_late").sum() / delay.sum(),
-        chance=(delay * chance).sum() / delay.sum(),
+    # The groups of a mesh's axes wait at the same time, so their delays do not add up.
+    turns = (
+        compared.with_columns(of_group=delay.sum().over(*who, "turn", "group"))
+        .group_by(*who, "turn")
+        .agg(
+            pl.col("start").min(),
+            pl.col("end").max(),
+            delay=pl.max("of_group"),
+            share=delay.filter("is_late").sum() / delay.sum(),
+            chance=(delay * chance).sum() / delay.sum(),
+        )
     )
     longest = delay.filter(delay > 0).top_k(_ONE_OFFS + 1).min().over(who)
     share, chance = ((weight * pl.col(name).fill_nan(0)).sum() / weight.sum() for name in ("share", "chance"))
@@ -148,7 +172,7 @@ def _evidence(compared: pl.DataFrame, who: list[str]) -> pl.DataFrame:
     )
 
 
-def _verdicts(evidence: pl.DataFrame) -> pl.DataFrame:
+def _verdicts(evidence: pl.LazyFrame) -> pl.LazyFrame:
     """Add the `verdict` and the `lost_share`."""
     share, chance, lost = pl.col("share"), pl.col("chance"), pl.col("lost_share")
     needed = (pl.len().over("run") / FALSE_ALARMS).log()
@@ -174,39 +198,43 @@ def _verdicts(evidence: pl.DataFrame) -> pl.DataFrame:
 
 def _stragglers(met: pl.DataFrame, windows: pl.DataFrame, by: str, on: str | None) -> pl.DataFrame:
     who, late = membership.DEVICE if by == "device" else HOST, pl.col("late_ps")
+    if not met.height and windows.n_unique(who) == windows["run"].n_unique():
+        return STRAGGLERS.empty()
     offsets = met.group_by(HOST).agg(pl.col("clock_offset_ps").max())
     parts = []
     if on != "steps":
         parts.append(_compared(_at_collectives(met), who).with_columns(basis=pl.lit("collectives")))
-        windows = windows.join(parts[0].select("run").unique(), on="run", how="anti")
-    if on != "collectives":
-        parts.append(_compared(_at_ends_of_steps(windows, offsets), who).with_columns(basis=pl.lit("steps")))
-    compared = pl.concat(parts, how="vertical_relaxed")
-    return (
-        compared.group_by(*who, "basis")
-        .agg(
-            compared=pl.len(),
-            times_last=late.count(),
-            mean_late_ps=late.mean(),
-            total_late_ps=exact_sum(late),
+        windows = windows.join(parts[0], on="run", how="anti")
+    if on == "steps" or (on is None and windows.height):
+        ends = _at_ends_of_steps(windows, offsets, must_wait=on is None)
+        parts.append(_compared(ends, who).with_columns(basis=pl.lit("steps")))
+    compared = pl.concat(parts, how="vertical_relaxed").lazy()
+    return STRAGGLERS.conform(
+        computed(
+            compared.group_by(*who, "basis")
+            .agg(
+                compared=pl.len(),
+                times_last=late.count(),
+                mean_late_ps=late.mean(),
+                total_late_ps=exact_sum(late),
+            )
+            .join(_verdicts(_evidence(compared, who)), on=who, nulls_equal=True)
+            .join(offsets.lazy(), on=HOST, how="left")
+            .with_columns(
+                last_share=pl.col("times_last") / pl.col("compared"),
+                is_straggler=pl.col("verdict").replace_strict(
+                    {"straggler": True, "too few to tell": None}, default=False
+                ),
+            )
+            .sort("run", pl.col("verdict") != "straggler", -pl.col("total_late_ps"), *who[1:])
         )
-        .join(_verdicts(_evidence(compared, who)), on=who, nulls_equal=True)
-        .join(offsets, on=HOST, how="left")
-        .with_columns(
-            last_share=pl.col("times_last") / pl.col("compared"),
-            is_straggler=pl.col("verdict").replace_strict(
-                {"straggler": True, "too few to tell": None}, default=False
-            ),
-        )
-        .sort("run", pl.col("verdict") != "straggler", -pl.col("total_late_ps"), *who[1:])
-        .pipe(STRAGGLERS.conform)
     )
 
 
 def plan(by: str = "device", on: str | None = None) -> Plan:
     require("by", by, ["device", "host"])
     require("on", on or "steps", ["collectives", "steps"])
-    return Combined(_stragglers, meetings.plan(), steps.of_main_cores(), by, on)
+    return Combined(_stragglers, meetings.plan(), steps.of_main_cores(_windows), by, on)
 
 
 ANSWER = Answer(

@@ -2,10 +2,9 @@
 
 import polars as pl
 
-from xprof_frames.answers.compare import diff_pairs, diff_samples
+from xprof_frames.answers.compare import diff_matching, diff_pairs, diff_samples
 from xprof_frames.answers.compare.diff_samples import Samples
 from xprof_frames.answers.costs.group_by import check_depth
-from xprof_frames.core import names
 from xprof_frames.core.running.runner import Plan
 from xprof_frames.core.schema import Table, flag, integer, real, shared, text
 from xprof_frames.support.errors import UsageError, listing, require
@@ -31,59 +30,21 @@ DIFF = Table(
     base_run=text("The base."),
     run=text("The new run."),
 )
-GROUPS = ("op", "category", "scope", "module", "phase", "layer", "iteration", "dtype", "family")
+GROUPS = (
+    "op",
+    "category",
+    "scope",
+    "module",
+    "phase",
+    "layer",
+    "iteration",
+    "dtype",
+    "family",
+    "source_line",
+    "user_line",
+)
 # A significant change is so many standard deviations, and such a part of the base, in so many samples.
 _SPREADS, _LEAST_CHANGE, _LEAST_SAMPLES = 3, 0.02, 3
-_SCOPE, _SOURCE = ["core_type", "framework_op", "category"], ["source_file", "source_line"]
-_EVERYTHING = [*_SCOPE, *_SOURCE, "shape", "module", "stem"]
-_BY_EVERYTHING = "scope, shape and source"
-# Each rule is its `matched_by`, and the columns that must be equal. The most trusted come first.
-_RULES = [
-    (_BY_EVERYTHING, [*_EVERYTHING, "namesakes"]),
-    (_BY_EVERYTHING, [*_EVERYTHING, "name"]),
-    (_BY_EVERYTHING, _EVERYTHING),
-    ("scope and shape", [*_SCOPE, "shape", "stem"]),
-    ("scope and source", [*_SCOPE, *_SOURCE, "unless_scopeless"]),
-    ("scope", [*_SCOPE, "unless_scopeless"]),
-    ("name", ["core_type", "name", "framework_op"]),
-    ("name", ["core_type", "name", "shape", "unless_numbered"]),  # a number may pass to another op
-]
-
-
-def _with_match_keys(ops: pl.DataFrame, side: str) -> pl.DataFrame:
-    """The ops with the columns that `_RULES` compare, in order of their numbers, which a recompile keeps.
-
-    An `unless_` column holds the side's name for the ops that a rule must skip, so those equal no others.
-    """
-    name, framework_op = pl.col("name"), pl.col("framework_op")
-    return (
-        ops.with_columns(
-            framework_op.str.replace("/jit(main)/", "/", literal=True),  # only older JAX writes this part
-            stem=names.without_number(name),
-            unless_numbered=pl.when(names.without_number(name) != name).then(pl.lit(side)),
-            unless_scopeless=pl.when(framework_op.is_null()).then(pl.lit(side)),
-        )
-        .with_columns(namesakes=pl.len().over(_EVERYTHING))
-        .sort(name.str.extract(r"\.(\d+)").cast(pl.Int64, strict=False), name, "program_id")
-    )
-
-
-def _side_by_side(base: pl.DataFrame, new: pl.DataFrame, by: str) -> pl.DataFrame:
-    """A row per pair, with its `matched_by`. The columns of the base start with `base_`."""
-    rules = [("name", ["core_type", "name"])]
-    if by == "op":
-        base, new, rules = _with_match_keys(base, "base"), _with_match_keys(new, "new"), _RULES
-        if bool(base["shape"].count()) != bool(new["shape"].count()):
-            # One side lacks its programs, and so knows little more than its ops' names.
-            rules = [*rules, ("name", ["core_type", "name", "module"])]
-    pairs = diff_pairs.paired(base, new, [keys for _, keys in rules])
-    label = pl.col("rule").replace_strict(dict(enumerate(label for label, _ in rules)), default=None)
-    is_unchanged = (label == _BY_EVERYTHING) & (pl.col("base_name") == pl.col("name"))
-    return (
-        pairs.hstack(base.select(pl.all().gather(pairs["base_row"]).name.prefix("base_")))
-        .hstack(new.select(pl.all().gather(pairs["new_row"])))
-        .with_columns(matched_by=pl.when(is_unchanged).then(pl.lit("name")).otherwise(label))
-    )
 
 
 def plan(by: str = "op", per: str | None = None, depth: int | None = None) -> Plan:
@@ -125,8 +86,9 @@ def diff(
                 f"{title} has no ops, and so no times to compare. For memory, use metric='peak_bytes'"
             )
     per = diff_samples.choose_per(sides, per)
-    before, after = (diff_samples.measure(samples, per) for samples in sides.values())
-    pairs = _side_by_side(before, after, by)
+    mix = diff_samples.mix_of_kinds(*sides.values())
+    before, after = (diff_samples.measure(samples, per, mix) for samples in sides.values())
+    pairs = diff_matching.matched(before, after, by, per)
     if not pairs["matched_by"].count():
         of_base, of_new = (listing(each.sort("mean", descending=True)["name"], 5) for each in (before, after))
         raise UsageError(

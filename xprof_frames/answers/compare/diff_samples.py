@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from xprof_frames.answers.compare import diff_kinds, diff_matching
 from xprof_frames.backends.base.executions import execution_column
 from xprof_frames.core import devices, names
 from xprof_frames.core.running.runner import Combined, PerShard, Plan, stacked, summed
@@ -17,7 +18,10 @@ from xprof_frames.tables.steps import step_annotations, step_marks
 from xprof_frames.tables.timeline import step_windows
 
 _LEAST_IN_STEPS = 0.9  # of op time, for runs of a module to stand in for steps
-_FACTS = ["module", "category", "scope", "framework_op", "shape", "source_file", "source_line"]
+_FACTS = [
+    *("module", "category", "scope", "framework_op", "shape", "source_file", "source_line"),
+    *("long_name", "layer", "phase", "operand_dtype"),
+]
 _GROUP = ["on_device", "group"]
 _SAMPLES = pl.col("samples")
 
@@ -59,6 +63,12 @@ def _group_rows(shard: Shard, groups: pl.DataFrame, by: str, ran: pl.DataFrame) 
 
 def _groups(shard: Shard, by: str, depth: int | None) -> pl.DataFrame:
     """The `group` of each definition, or with `by='iteration'` of each iteration and core type."""
+    if by.endswith("_line"):
+        place = [by.replace("line", "file"), by]
+        known = ops.facts(shard, "core_type", "framework_op", "layer", *place)
+        known = known.select("core_type", *place, *diff_matching.line_keys(*place))
+        group = pl.struct("core_type", *place).hash()
+        return known.with_columns(pl.col("name").fill_null("(none)"), on_device=ops.ON_DEVICE, group=group)
     if by == "iteration":
         known = _iterations(shard).select("core_type", pl.col(by).cast(pl.String))
     else:
@@ -209,23 +219,45 @@ def choose_per(sides: Mapping[str, Samples], per: str | None) -> str:
     return "step" if are_alike and hold_most else "call"
 
 
-def measure(samples: Samples, per: str) -> pl.DataFrame:
-    """Per op or group: its facts, and the `mean`, `variance` and number of its `samples`."""
-    if per == "step":
-        # A sample is a group's time in one steady step, averaged over the devices that have that step.
-        leading = samples.steady.filter(
-            ~pl.col("is_helper"), pl.col("device").is_not_null() == samples.on_device
-        )
-        counts, time = leading.group_by("step").len(), pl.col("time") / pl.col("len")
-        sums = (
-            samples.per_step.join(counts, on="step")
-            .group_by(_GROUP)
-            .agg(total=time.sum(), squares=(time**2).sum())
-        )
-        sums = sums.with_columns(samples=counts.height, weight=1)
-    else:
-        sums = samples.per_call.with_columns(weight=_SAMPLES)
+def _kinds(samples: Samples) -> pl.DataFrame:
+    """Each steady `step` with its `kind`, and the number of `devices` that have it."""
+    leading = samples.steady.filter(~pl.col("is_helper"), pl.col("device").is_not_null() == samples.on_device)
+    return leading.group_by("step").agg(pl.min("kind"), devices=pl.len())
+
+
+def mix_of_kinds(base: Samples, new: Samples) -> dict[str, float]:
+    """The part of the base's steps that each kind has, for the kinds to compare one by one."""
+    before, after = (_kinds(each)["kind"].to_list() for each in (base, new))
+    counts = {kind: before.count(kind) for kind in diff_kinds.shared(before, after)}
+    return {kind: count / sum(counts.values()) for kind, count in counts.items()}
+
+
+def measure(samples: Samples, per: str, mix: Mapping[str, float]) -> pl.DataFrame:
+    """Per op or group: its facts, and the `mean`, `variance` and number of its `samples`.
+
+    Steps of unlike kinds are no noise, so each kind is measured alone, and they are added in this `mix`.
+    """
     mean = pl.col("total") / _SAMPLES
     variance = ((pl.col("squares") - pl.col("total") * mean) / (_SAMPLES - 1)).clip(0)
-    found = samples.groups.filter(on_device=samples.on_device).join(sums, on=_GROUP, maintain_order="left")
-    return found.with_columns(mean=mean, variance=variance)
+    if per == "step":
+        # A sample is a group's time in one steady step, averaged over the devices that have that step.
+        part, time = pl.col("part"), pl.col("time") / pl.col("devices")
+        steps = _kinds(samples).with_columns(kind="kind" if mix else pl.lit(""))
+        steps = steps.with_columns(
+            part=pl.col("kind").replace_strict(mix or {"": 1.0}, default=None), samples=pl.len().over("kind")
+        )
+        sums = (
+            samples.per_step.join(steps.drop_nulls("part"), on="step")
+            .group_by(*_GROUP, "kind")
+            .agg(pl.first("part", "samples"), total=time.sum(), squares=(time**2).sum())
+            .group_by(_GROUP)
+            .agg(
+                _SAMPLES.sum(),
+                mean=(part * mean).sum(),
+                variance=(part * variance.fill_nan(0).sqrt()).sum() ** 2,
+                weight=1,
+            )
+        )
+    else:
+        sums = samples.per_call.with_columns(weight=_SAMPLES, mean=mean, variance=variance)
+    return samples.groups.filter(on_device=samples.on_device).join(sums, on=_GROUP, maintain_order="left")

@@ -9,7 +9,12 @@ from xprof_frames.support.errors import UsageError, expect, require
 
 PATHS = ("scope", "layer")  # the columns that `depth` shortens
 _SOURCE = ["source_file", "source_line"]
-_ALIASES = {"op": ["program_id", "name"], "source": _SOURCE, "source_line": _SOURCE}
+_ALIASES = {
+    "op": ["program_id", "name"],
+    "source": _SOURCE,
+    "source_line": _SOURCE,
+    "user_line": ["user_file", "user_line"],
+}
 
 
 def group_names(by: str | Sequence[str]) -> list[str]:

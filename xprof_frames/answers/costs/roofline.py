@@ -19,6 +19,7 @@ from xprof_frames.core.schema import Table, conform, real, shared, text
 from xprof_frames.core.shard import Shard
 from xprof_frames.support.arrays import exact_sum
 from xprof_frames.support.errors import UsageError, expect
+from xprof_frames.support.frames import computed
 from xprof_frames.support.units import rate_argument
 from xprof_frames.tables.ops import rates
 
@@ -64,32 +65,47 @@ def _sums(keys: Sequence[str]) -> list[pl.Expr]:
     ]
 
 
+def with_peaks(
+    shard: Shard,
+    keys: Sequence[str],
+    depth: int | None = None,
+    costs: tuple[Given, ...] = (),
+    peaks: Sequence[float | None] = (None, None),
+    side: str | None = "device",
+    further: Sequence[str] = (),
+) -> pl.LazyFrame:
+    """The totals of ops with their bytes by memory, the peaks for their types, and the 16-bit `narrow_peak`."""
+    further = [*further, "matmul_unit", "matmul_passes", *memories.COLUMNS, *given_costs.columns(costs)]
+    rows = computed(op_metrics.keyed_totals(shard, keys, side, depth, further))
+    of_hosts = hardware.hardware(shard.whole).select("run", "host", *PEAKS)
+    given_flops, given_bytes = (pl.lit(peak, pl.Float64) for peak in peaks)
+    return (
+        memories.with_bytes(given_costs.applied(rows, costs))
+        .lazy()
+        .join(of_hosts.lazy(), on=["run", "host"], how="left", maintain_order="left")
+        .with_columns(pl.when(~is_helper()).then(pl.col(PEAKS)).name.keep())
+        .with_columns(
+            narrow_peak="peak_flops_per_s",
+            peak_flops_per_s=pl.when(~is_helper()).then(given_flops.fill_null(hardware.peak_flops())),
+            peak_bytes_per_s=pl.when(~is_helper()).then(given_bytes.fill_null(pl.col("peak_bytes_per_s"))),
+        )
+    )
+
+
 def _of_shard(
     shard: Shard,
     keys: tuple[str, ...],
     depth: int | None,
-    peak_flops_per_s: float | None,
-    peak_bytes_per_s: float | None,
     costs: tuple[Given, ...],
+    peaks: tuple[float | None, ...],
 ) -> pl.DataFrame:
     """The sums from which each group's rates follow.
 
     A cost divided by its peak is the least time that the op could take. That over the time that it took
     is its share of the peak, so shares add up as rates do.
     """
-    further = ["matmul_unit", "matmul_passes", *memories.COLUMNS, *given_costs.columns(costs)]
-    rows = op_metrics.keyed_totals(shard, keys, "device", depth, further).collect(engine="in-memory")
-    peaks = hardware.hardware(shard.whole).select("run", "host", *PEAKS)
-    of_type = hardware.peak_flops()
     return (
-        memories.with_bytes(given_costs.applied(rows, costs))
-        .lazy()
-        .join(peaks.lazy(), on=["run", "host"], how="left", maintain_order="left")
-        .with_columns(
-            peak_flops_per_s=pl.lit(peak_flops_per_s, pl.Float64).fill_null(of_type),
-            peak_bytes_per_s=pl.lit(peak_bytes_per_s, pl.Float64).fill_null(pl.col("peak_bytes_per_s")),
-        )
-        .with_columns(pl.when(~is_helper()).then(pl.col(PEAKS)).name.keep())
+        with_peaks(shard, keys, depth, costs, peaks)
         .with_columns(
             *rates.parts(
                 flops=pl.col("flops"),
@@ -165,10 +181,10 @@ def plan(
     peak_bytes_per_s: float | str | None = None,
     costs: Costs = None,
 ) -> Plan:
-    peak_flops_per_s, peak_bytes_per_s = checked_peaks(peak_flops_per_s, peak_bytes_per_s)
+    peaks = tuple(checked_peaks(peak_flops_per_s, peak_bytes_per_s))
     keys, given = op_metrics.checked_keys(by, depth), given_costs.parsed(costs)
     fold = summed("run", "core_type", *keys, sums=_sums(keys))
-    sums = PerShard(_of_shard, (keys, depth, peak_flops_per_s, peak_bytes_per_s, given), fold)
+    sums = PerShard(_of_shard, (keys, depth, given, peaks), fold)
     return given_costs.checked(Combined(_finished, sums, keys), given)
 
 

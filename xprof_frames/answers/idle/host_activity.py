@@ -133,6 +133,30 @@ def _pauses(shard: Shard, events: pl.DataFrame, runtime: pl.DataFrame) -> pl.Laz
     return pl.concat([finishing, judged]).drop_nulls("cause").select("line", "start_ps", "end_ps", "cause")
 
 
+def _walks(events: pl.DataFrame, runtime: pl.DataFrame, visits: pl.LazyFrame) -> list[pl.LazyFrame]:
+    """The time in which Python flattens or rebuilds pytrees, such as a model's, for the call that is `called`."""
+    if not (walks := events.filter(role="pytree")).height:
+        return []
+    starts = events.filter(role="call").select("line", "start_ps", end_ps=_START + 1)
+    plain = intervals.covered(walks, starts, "line").filter(covered_ps=0)
+    spans = intervals.subtract(plain, runtime.filter(_ROLE != "call"), "line").lazy().sort("end_ps")
+    calls = visits.filter(role="call").select("line", "called", "end_ps")
+    called = spans.join_asof(calls, on="end_ps", by="line", strategy="forward", check_sortedness=False)
+    return [called.with_columns(cause=pl.lit("dispatch"), detail=pl.lit("pytree"))]
+
+
+def collections(shard: Shard) -> pl.DataFrame:
+    """Python's garbage collections, which stop all of a host's threads."""
+    return _events(shard).filter(role="garbage_collection")[["host_key", "start_ps", "end_ps"]]
+
+
+def reads(shard: Shard) -> pl.DataFrame:
+    """The short times between two reads of results. What a thread launches then is part of that reading."""
+    fetches = intervals.outermost(_events(shard).filter(role="fetch"), "line")
+    between = fetches.lazy().select("line", start_ps=_END, end_ps=_START.shift(-1).over("line"))
+    return computed(between.filter(_END - _START < _HANDOVER_PS))
+
+
 def causes(shard: Shard, lines: pl.Series) -> pl.DataFrame:
     """Spans of these threads with the `cause` that each gives a gap. Where they overlap, the first holds.
 
@@ -153,7 +177,11 @@ def causes(shard: Shard, lines: pl.Series) -> pl.DataFrame:
     )
     visits = (
         runtime.lazy()
-        .with_columns(cause=_CAUSE, called=pl.when(role="call").then("entry").backward_fill().over("line"))
+        .with_columns(
+            cause=_CAUSE,
+            detail=pl.when(role="queue").then(pl.lit("queue")),
+            called=pl.when(role="call").then("entry").backward_fill().over("line"),
+        )
         .sort("end_ps")
         .join_asof(done, left_on="end_ps", right_on="done_ps", by="host_key", check_sortedness=False)
         .join_asof(compiled, left_on="end_ps", right_on="compiled_ps", by="line", check_sortedness=False)
@@ -163,11 +191,8 @@ def causes(shard: Shard, lines: pl.Series) -> pl.DataFrame:
     compiling = visits.filter(pl.col("compiled_ps") > _START).with_columns(
         end_ps="compiled_ps", cause=pl.lit("compile")
     )
-    in_framework = (
-        intervals.subtract(events.filter(role="framework"), runtime, "line")
-        .lazy()
-        .with_columns(cause=pl.lit("dispatch"))
-    )
+    in_framework = intervals.subtract(events.filter(role="framework"), runtime, "line").lazy()
+    in_framework = in_framework.with_columns(cause=pl.lit("dispatch"))
     pauses = (
         _pauses(shard, events, runtime)
         .sort("start_ps", maintain_order=True)
@@ -185,36 +210,67 @@ def causes(shard: Shard, lines: pl.Series) -> pl.DataFrame:
         .filter(_IS_OWN, ~pl.col("is_step"))
         .select("line", "role", "start_ps", "end_ps", cause=pl.lit("host"))
     )
-    return computed(pl.concat([compiling, visits, in_framework, pauses, in_own_code], how="diagonal"))
+    return computed(
+        pl.concat(
+            [compiling, *_walks(events, runtime, visits), visits, in_framework, pauses, in_own_code],
+            how="diagonal",
+        )
+    )
+
+
+def _fillers(shard: Shard, waits: pl.DataFrame) -> pl.DataFrame:
+    """The user's code that ends on other threads during these waits for a queue, on the waiting `line`."""
+    own = _events(shard).filter(_IS_OWN).select("host_key", "start_ps", "end_ps", "entry", other="line")
+    pairs = intervals.overlapping(waits.drop("entry"), own, "host_key")
+    pairs = pairs.filter(pl.col("other") != pl.col("line"), pl.col("end_ps_right") <= _END + LATENCY_PS)
+    is_nameless = pl.lit(shard.space.metadata["name"][pairs["entry"]]).str.ends_with(">")
+    return pairs.select(
+        "line", "start_ps", "end_ps", "entry", rank=is_nameless.cast(pl.Int32) - 2, size=-pl.col("overlap_ps")
+    )
 
 
 def subjects(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
-    """The user's code that touches these gaps, by `line`. Where it overlaps, the lowest `rank` is named.
+    """The code that touches these gaps, by `line`. Where several cover a moment, the first is named.
 
-    That is the outermost annotation that launches nothing, or else such a function, or else the innermost of
-    either around a launch. A tf.data iterator stands in for code with no name.
+    First comes what fills a queue. Then the outermost code that launches nothing: an annotation, a function
+    with a name, one without, a sleep or a save. Then the innermost code around a launch, and a tf.data
+    iterator. Code that launches nothing and holds a save has that as its `detail`.
     """
-    events = _events(shard).filter(pl.col("line").is_in(gaps["line"].unique().implode()))
-    own = intervals.covered(
-        events.filter((_IS_OWN & ~pl.col("is_step")) | (_ROLE == "iterator")), gaps, "line"
+    events = _events(shard).filter(pl.col("line").is_in(gaps["line"].unique().to_list()))
+    named = events.filter((_IS_OWN & ~pl.col("is_step")) | _ROLE.is_in(["iterator", "sleep", "save"]))
+    named = intervals.covered(named, gaps, "line").filter(pl.col("covered_ps") > 0)
+
+    def covered_by(*roles: str, is_start: bool = False) -> pl.Expr:
+        others = events.filter(_ROLE.is_in(roles))
+        others = others.with_columns(end_ps=_START + 1) if is_start else others
+        return pl.lit(intervals.covered(named, others, "line")["covered_ps"])
+
+    length, is_nameless = (
+        _END - _START,
+        pl.lit(shard.space.metadata["name"][named["entry"]]).str.ends_with(">"),
     )
-    own = own.filter(pl.col("covered_ps") > 0)
     # What the runtime or the framework calls back is part of them.
-    closed = events.filter(_ROLE.is_in([*_CAUSE_OF_ROLE, "framework"]), _ROLE != "iterator")
-    is_called_back = intervals.covered(own, closed, "line")["covered_ps"] == own["end_ps"] - own["start_ps"]
-    starts = host_events.calls(shard).select("line", "start_ps", end_ps=_START + 1)
-    launches = pl.lit(intervals.covered(own, starts, "line")["covered_ps"]) > 0
-    length, is_nameless = _END - _START, pl.lit(shard.space.metadata["name"][own["entry"]]).str.ends_with(">")
+    is_called_back = covered_by(*(set(_CAUSE_OF_ROLE) - {"iterator"}), "framework", "pytree") == length
+    launches = covered_by("call", is_start=True) > 0
     rank = (
-        pl.when(_ROLE == "iterator")
-        .then(3)
+        pl.when(role="iterator")
+        .then(5)
         .when(launches)
-        .then(2)
+        .then(4)
+        .when(role="annotation")
+        .then(0)
         .when(role="function")
-        .then(1 + is_nameless / 2)
-        .otherwise(0)
+        .then(1 + is_nameless)
+        .otherwise(3)
     )
-    ranked = own.with_columns(
-        rank=pl.struct(rank, size=pl.when(launches).then(length).otherwise(-length)).rank("dense")
-    )
-    return ranked.filter(~is_called_back)[["line", "start_ps", "end_ps", "entry", "rank"]]
+    ranked = named.with_columns(
+        rank=rank,
+        size=pl.when(launches).then(length).otherwise(-length),
+        detail=pl.when(~launches, covered_by("save") > 0).then(pl.lit("save")),
+        is_called_back=is_called_back,
+    ).filter(~pl.col("is_called_back"))
+    if (waits := events.filter(role="queue")).height:
+        ranked = pl.concat([ranked, _fillers(shard, waits)], how="diagonal_relaxed")
+    return ranked.sort("rank", "size").with_row_index("order")[
+        ["line", "start_ps", "end_ps", "entry", "detail", "order"]
+    ]

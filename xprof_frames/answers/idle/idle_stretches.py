@@ -10,6 +10,7 @@ from xprof_frames import intervals
 from xprof_frames.answers.idle import host_activity
 from xprof_frames.core import devices, event_data, layout
 from xprof_frames.core.shard import Shard, per_filter
+from xprof_frames.hlo.terms import IS_CALLBACK
 from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host import clocks, host_events, launches, module_runs, pairing
 from xprof_frames.tables.host.host_events import WAITS
@@ -28,11 +29,13 @@ CAUSES = (
     "other_devices",
     "unknown",
     "in_program",
+    "callback",
+    "garbage_collection",
 )
 _STARTING_PS = 4 * LATENCY_PS  # the most that counts as dispatch once a program's call has returned
 _START, _END, _ROLE = pl.col("start_ps"), pl.col("end_ps"), pl.col("role")
 _SPAN = ["start_ps", "end_ps"]
-_COLUMNS = ["device_key", *_SPAN, "cause", "subject", "step", "op", "shift"]
+_COLUMNS = ["device_key", *_SPAN, "cause", "subject", "frame", "detail", "step", "op", "shift"]
 
 
 def has_host_events(shard: Shard) -> pl.Expr:
@@ -124,11 +127,26 @@ def _in_gaps(gaps: pl.DataFrame, events: pl.DataFrame, by: str) -> pl.LazyFrame:
     )
 
 
+def _other_stages(shard: Shard, gaps: pl.DataFrame) -> list[pl.LazyFrame]:
+    """When devices of the same host ran other programs than the idle one does, as in a pipeline."""
+    roles = module_runs.main_programs(shard)
+    if roles["main_program"].n_unique() < 2:
+        return []
+    runs = module_runs.module_runs(shard).join(roles, on="device_key")
+    moved = pl.col(_SPAN) + pl.lit(clocks.offsets(shard)["offset_ps"][runs["device_key"]]).fill_null(0)
+    others = _in_gaps(
+        gaps.join(roles, on="device_key"), runs.select("host_key", moved, other="main_program"), "host_key"
+    )
+    others = others.filter(pl.col("other") != pl.col("main_program"))
+    return [others.with_columns(cause=pl.lit("other_devices"), detail=pl.lit("stage"))]
+
+
 def _evidence(shard: Shard, gaps: pl.DataFrame) -> list[pl.LazyFrame]:
     """Spans within gaps, with the `cause` that each shows. Earlier frames outrank later ones."""
     lines, returned = gaps["line"].unique(), pl.col("returned_ps")
     thread = _in_gaps(gaps, host_activity.causes(shard, lines), "line")
     elsewhere = _in_gaps(gaps, host_activity.on_any_thread(shard), "host_key")
+    stages = _other_stages(shard, gaps)
     whole = gaps.lazy().with_columns(cause=pl.lit("unknown"))
     # Once its call has returned, the program is in a queue, and the thread is not at fault.
     is_queued, queued = returned.is_not_null(), pl.max_horizontal(returned, _START).alias("start_ps")
@@ -137,13 +155,18 @@ def _evidence(shard: Shard, gaps: pl.DataFrame) -> list[pl.LazyFrame]:
     return [
         _in_gaps(gaps, _barriers(shard), "device_key").with_columns(cause=pl.lit("other_devices")),
         elsewhere.filter(is_queued).with_columns(queued),
+        *(each.filter(is_queued).with_columns(queued) for each in stages),
         whole.filter(is_queued).with_columns(queued, end_ps=started, cause=pl.lit("dispatch")),
         whole.filter(is_queued).with_columns(queued),
+        _in_gaps(gaps, host_activity.collections(shard), "host_key").with_columns(
+            cause=pl.lit("garbage_collection")
+        ),
         thread.filter(cause="compile"),
         for_others.with_columns(end_ps=pl.min_horizontal(_END, "done_ps"), cause=pl.lit("other_devices")),
         thread.filter(_ROLE.is_null() | ~_ROLE.is_in(["call", "execute", *WAITS, "function", "annotation"])),
         elsewhere,
         thread,
+        *stages,
         whole,
     ]
 
@@ -152,20 +175,33 @@ def _between_programs(shard: Shard, gaps: pl.DataFrame) -> pl.LazyFrame:
     """These gaps as stretches of one `cause` and `subject` each."""
     gaps = gaps.with_row_index("gap")
     on_host = _with_launches(shard, gaps.with_columns(pl.col(_SPAN) + pl.col("shift")))
-    causes = pl.concat(_evidence(shard, on_host), how="diagonal").select("gap", *_SPAN, "cause", "called")
-    code = _in_gaps(on_host, host_activity.subjects(shard, on_host), "line").sort("rank")
+    causes = pl.concat(_evidence(shard, on_host), how="diagonal").select(
+        "gap", *_SPAN, "cause", "called", "detail"
+    )
+    code = _in_gaps(on_host, host_activity.subjects(shard, on_host), "line").sort("order")
     # What the thread does once the program is queued is no reason for the gap.
-    code = code.with_columns(end_ps=pl.min_horizontal(_END, "returned_ps")).select("gap", *_SPAN, "entry")
-    pieces = intervals.topmost("gap", causes, code)
-    entry = pl.when(cause="compile").then("called").otherwise("entry")
+    code = code.select(
+        "gap", "start_ps", "entry", end_ps=pl.min_horizontal(_END, "returned_ps"), of_code="detail"
+    )
+    reads = _in_gaps(on_host, host_activity.reads(shard), "line").select("gap", *_SPAN, is_read=True)
+    is_read = (pl.col("cause") == "dispatch") & pl.col("is_read") & pl.col("detail").is_null()
     merged = computed(
-        pieces.with_columns(entry=entry)
-        .group_by(pl.struct("gap", "cause", "entry").rle_id().alias("stretch"))
-        .agg(pl.col("gap", "start_ps", "cause", "entry").first(), _END.last())
+        intervals.topmost("gap", causes, code, reads)
+        .with_columns(
+            cause=pl.when(is_read).then(pl.lit("sync")).otherwise("cause"),
+            entry=pl.when((pl.col("cause") == "compile") | (pl.col("detail") == "pytree"))
+            .then("called")
+            .otherwise("entry"),
+            detail=pl.coalesce("detail", "of_code"),
+        )
+        .group_by(pl.struct("gap", "cause", "entry", "detail").rle_id().alias("stretch"))
+        .agg(pl.col("gap", "start_ps", "cause", "entry", "detail").first(), _END.last())
     )
     merged = merged.hstack(gaps[["device_key", "step", "op", "shift"]][merged["gap"]])
     return merged.lazy().with_columns(
-        pl.col(_SPAN) - pl.col("shift"), subject=host_events.labels(shard, merged["entry"])
+        pl.col(_SPAN) - pl.col("shift"),
+        subject=host_events.labels(shard, merged["entry"]),
+        frame=shard.space.metadata["name"][merged["entry"]],
     )
 
 
@@ -174,13 +210,22 @@ def stretches(shard: Shard) -> pl.DataFrame:
     """The idle time of main cores in disjoint stretches, by device and start, on the clock of the ops.
 
     Each has a `cause`, a `subject`, the number of its `gap`, and the `op` and `step` that end that gap.
+    For the findings, `frame` is the subject's whole name, and a `detail` is `pytree`, `queue`, `save` or `stage`.
     """
     gaps = _gaps(shard)
+    # A GPU copies a callback's arguments to the host, and then waits for it to return.
+    calls = (
+        ops.timed_where(shard, IS_CALLBACK, pl.col("name"))
+        .lazy()
+        .select("device_key", start_ps="end_ps", subject="name")
+    )
     inside = (
         gaps.lazy()
         .filter("is_in_program")
-        .with_columns(cause=pl.lit("in_program"), subject=pl.lit(None, pl.String))
+        .join(calls.unique(["device_key", "start_ps"]), on=["device_key", "start_ps"], how="left")
     )
+    cause = pl.when(pl.col("subject").is_null()).then(pl.lit("in_program")).otherwise(pl.lit("callback"))
+    inside = inside.with_columns(cause=cause, frame=pl.lit(None, pl.String), detail=pl.lit(None, pl.String))
     between = gaps.filter(~pl.col("is_in_program"))
     parts = [inside, *([_between_programs(shard, between)] if between.height else [])]
     device = pl.col("device_key")

@@ -45,6 +45,8 @@ BUFFERS = Table(
     **terms.COLUMNS,
     **shared("source_file", "source_line"),
     ran=RAN,
+    **shared("user_file", "user_line"),
+    grows_with_batch=flag("Whether its size follows the batch; null if no argument looks like a batch."),
 )
 _RECORDED = pl.Schema({name: BUFFERS.schema.get(name, pl.String) for name in Buffer._fields})
 _PROVENANCE = pl.col("framework_op") + ":" + pl.col("op_type")
@@ -78,13 +80,15 @@ def recorded(usages: Sequence[Usage]) -> pl.DataFrame:
     return frame_of([each.buffers for each in usages], _RECORDED)
 
 
-def _of_shard(shard: Shard, detail: Detail, rows: RowsOfUsages, *arguments: Any) -> pl.DataFrame:
+def _of_shard(
+    shard: Shard, detail: Detail, batch_scale: float, rows: RowsOfUsages, *arguments: Any
+) -> pl.DataFrame:
     """The rows of each program, under the first host of each run that carries it in this shard."""
     numbers: dict[Usage, int] = {}
     carriers: dict[tuple[Any, ...], tuple[Any, ...]] = {}
     for (key, program_id), program in sorted(programs.programs(shard).items()):
         host = shard.hosts[key]
-        if isinstance(usage := programs.usage(host, program, detail), Usage):
+        if isinstance(usage := programs.usage(host, program, detail, batch_scale), Usage):
             identity = program_id, usage.module, hash(tuple(usage.peaks))
             if (host.run, identity) not in carriers:
                 number = numbers.setdefault(usage, len(numbers))
@@ -112,9 +116,9 @@ def _with_ran(rows: pl.DataFrame, ran: pl.DataFrame) -> pl.DataFrame:
     return marked.with_columns(pl.col("ran").fill_null(False))
 
 
-def per_program(rows: RowsOfUsages, *arguments: Any, detail: Detail = "peak") -> Plan:
+def per_program(rows: RowsOfUsages, *arguments: Any, detail: Detail = "peak", batch_scale: float = 1) -> Plan:
     """`rows(usages, *arguments)` for each program of each run, with `ran` and the columns that name it."""
-    found = PerShard(_of_shard, (detail, rows, *arguments), _of_first_hosts)
+    found = PerShard(_of_shard, (detail, batch_scale, rows, *arguments), _of_first_hosts)
     return Combined(_with_ran, found, PerShard(_ran, fold=distinct))
 
 

@@ -1,6 +1,7 @@
 """The most memory that each program needs at once, and what that consists of."""
 
 from collections.abc import Sequence
+from numbers import Real
 
 import polars as pl
 
@@ -12,6 +13,7 @@ from xprof_frames.core.running.answer import DEPTH, Answer, Flag
 from xprof_frames.core.running.runner import Combined, Plan
 from xprof_frames.core.schema import Table, conform, integer
 from xprof_frames.hlo.buffers import Peak, Usage
+from xprof_frames.support.errors import UsageError, expect
 
 PEAK_MEMORY = Table(
     "peak_memory",
@@ -29,10 +31,12 @@ PEAK_MEMORY = Table(
     untraced_bytes=integer("The part of the temporaries with no record of their lives, which counts whole."),
     peak_position=integer("The `position` of the peak in `memory_timeline`."),
     ran=buffers.RAN,
+    batch_bytes=integer("The part of the peak that grows with the batch; null where that cannot be told."),
 ).and_more(
     "With `by`, a row is a group of the buffers at the peak. It has the group's columns, its `peak_bytes` "
     "and `padding_bytes`, its `share` of the peak, and how many `buffers` it holds."
 )
+_MOST_SCALE = 10_000
 _NAMING = ["run", *PROGRAM]
 _PEAKS = pl.Schema(dict.fromkeys(Peak._fields, pl.Int64))
 _SUMS = pl.Schema(
@@ -69,16 +73,29 @@ def _largest_first(rows: pl.DataFrame, keys: tuple[str, ...] | None) -> pl.DataF
     if keys is not None:
         labels = {key: BUFFERS.schema[key.removeprefix("by_")] for key in (*_NAMING, *keys)}
         schema = pl.Schema({**labels, **_SUMS, "ran": pl.Boolean()})
-    order = ["run", -pl.col("peak_bytes"), "program_id", "host", "memory_space", *(keys or ())]
+    order = [
+        "run",
+        ~pl.col("ran"),
+        -pl.col("peak_bytes"),
+        "program_id",
+        "host",
+        "memory_space",
+        *(keys or ()),
+    ]
     return conform(rows.sort(order, nulls_last=True), schema)
 
 
-def plan(by: str | Sequence[str] | None = None, depth: int | None = None) -> Plan:
+def plan(
+    by: str | Sequence[str] | None = None, depth: int | None = None, batch_scale: float | None = None
+) -> Plan:
+    expect("batch_scale", batch_scale, Real | None, "a number")
+    if not 0 < (scale := 1 if batch_scale is None else batch_scale) <= _MOST_SCALE:
+        raise UsageError(f"batch_scale must be above 0 and at most {_MOST_SCALE:,}; 2 is twice the batch")
     keys = None if by is None else group_keys(by)
     check_depth(keys or (), depth)
     if keys is None:
-        return Combined(_largest_first, buffers.per_program(_peaks), None)
-    return Combined(_largest_first, buffers.per_program(_groups, keys, depth), keys)
+        return Combined(_largest_first, buffers.per_program(_peaks, batch_scale=scale), None)
+    return Combined(_largest_first, buffers.per_program(_groups, keys, depth, batch_scale=scale), keys)
 
 
 ANSWER = Answer(
@@ -88,6 +105,7 @@ ANSWER = Answer(
     flags={
         "by": Flag("kind, layer, phase, source_line, argument, or any columns of buffers", "names"),
         "depth": DEPTH,
+        "batch_scale": Flag("predict the peak for a batch this many times as large", "factor"),
     },
     shown_for_by=group_keys,
     shown="module program_id memory_space peak_bytes share total_bytes argument_bytes output_bytes "

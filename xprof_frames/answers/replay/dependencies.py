@@ -10,10 +10,8 @@ from xprof_frames.answers.replay.graph import Kind, is_kind, point
 from xprof_frames.core import devices
 from xprof_frames.core.running.runner import Combined, PerShard, Plan, through
 from xprof_frames.core.shard import Shard
-from xprof_frames.tables.ops import totals
 
 DEVICE = ["run", "host", "device"]
-_LEAST_MOVING_SHARE = 0.02  # A device with less of its op time in collectives and copies hardly moves data.
 _NO_HOSTS = Shard.of()
 _START, _END = pl.col("start_ps"), pl.col("end_ps")
 
@@ -25,17 +23,13 @@ def whole(shard: Shard) -> Shard:
 
 @dataclass(frozen=True)
 class _Modelled:
-    """A view like `whole`. It is empty if all hosts belong to the runs of `may_skip` and hardly move data."""
+    """A view like `whole`, which is empty if it has no host of these runs. None stands for all runs."""
 
-    may_skip: frozenset[str]
+    runs: frozenset[str] | None
 
     def __call__(self, shard: Shard) -> Shard:
-        if not all(host.run in self.may_skip for host in shard.hosts):
-            return shard.whole
-        times = totals.totals(shard.whole, "device", ["device", "activity", "self_time_ps"])
-        time = pl.col("self_time_ps")
-        moves = time.filter(pl.col("activity") != "compute").sum() >= _LEAST_MOVING_SHARE * time.sum()
-        return shard.whole if times.group_by(DEVICE).agg(moves=moves)["moves"].any() else _NO_HOSTS
+        is_wanted = self.runs is None or any(host.run in self.runs for host in shard.hosts)
+        return shard.whole if is_wanted else _NO_HOSTS
 
 
 def _edges(shard: Shard) -> pl.DataFrame:
@@ -124,15 +118,15 @@ def on_stepping_devices(rows: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFra
     return pl.concat([rows.join(windows, on=DEVICE, how="semi"), rows.join(windows, on="run", how="anti")])
 
 
-def all_meetings(may_skip: frozenset[str] = frozenset()) -> Plan:
+def all_meetings(runs: frozenset[str] | None = None) -> Plan:
     """The meetings of all collectives, whatever the filter."""
-    met: Plan = through(_Modelled(may_skip), meetings.plan())
+    met: Plan = through(_Modelled(runs), meetings.plan())
     return met
 
 
-def plan(savings: pl.DataFrame | None = None, may_skip: frozenset[str] = frozenset()) -> Plan:
+def plan(savings: pl.DataFrame | Plan | None = None, runs: frozenset[str] | None = None) -> Plan:
     """The edges, each after all that lead to it. `shift` is what was added to the times of a device's ops.
 
-    A run in `may_skip` may get no edges if it hardly moves data. Each such run must lie in one shard.
+    With `runs`, others may get no edges or only some.
     """
-    return Combined(_joined, through(_Modelled(may_skip), PerShard(_edges)), all_meetings(may_skip), savings)
+    return Combined(_joined, through(_Modelled(runs), PerShard(_edges)), all_meetings(runs), savings)

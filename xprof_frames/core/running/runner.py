@@ -60,11 +60,18 @@ class After(Plan):
 
     first: Plan
     then: Callable[[Any], Plan]
+    is_rare: bool = (
+        False  # whether the next plan seldom has queries, so that `first` should join the main pass
+    )
 
 
-def together(**plans: Plan) -> Plan:
+def together(**plans: Plan | None) -> Plan:
     """Several plans in one pass, with a dict of their results."""
-    return Combined(lambda *results: dict(zip(plans, results, strict=True)), *plans.values())
+    return Combined(_by_name, tuple(plans), *plans.values())
+
+
+def _by_name(names: Sequence[str], *results: Any) -> dict[str, Any]:
+    return dict(zip(names, results, strict=True))
 
 
 def through(view: Callable[[Shard], Shard], plan: Any) -> Any:
@@ -72,7 +79,7 @@ def through(view: Callable[[Shard], Shard], plan: Any) -> Any:
     if isinstance(plan, PerShard):
         return PerShard(_on_view, (view, plan.query, *plan.arguments), plan.fold)
     if isinstance(plan, After):
-        return After(through(view, plan.first), lambda result: through(view, plan.then(result)))
+        return After(through(view, plan.first), lambda result: through(view, plan.then(result)), plan.is_rare)
     if isinstance(plan, Combined):
         return Combined(plan.combine, *(through(view, each) for each in plan.inputs))
     return plan
@@ -88,20 +95,34 @@ def summed(*keys: str, sums: Sequence[pl.Expr] = ()) -> Callable[[Sequence[pl.Da
 
 
 def run(shards: Shards, plan: Plan) -> Any:
-    """Open each shard once for all of the plan's queries, here or on the executor."""
-    plan = _settled(shards, plan, {})
-    queries = {(each.query, each.arguments): each.fold for each in _queries(plan)}
+    """Open each shard once for all of the plan's queries, here or on the executor. An `After` adds a pass."""
+    results: dict[Any, Any] = {}
+    kept: list[Any] = []  # Keys may hold the ids of these plans' inputs.
+    while waiting := list(_afters(plan)):
+        _pass(shards, [each.first for each in waiting if not each.is_rare] or [plan], results)
+        kept.append(plan)
+        plan = _settled(plan, results)
+    _pass(shards, [plan], results)
+    return _result(plan, results)
+
+
+def _pass(shards: Shards, plans: Sequence[Plan], results: dict[Any, Any]) -> None:
+    """Add the results of the plans' queries that are still missing."""
+    queries = {
+        _key(each): each.fold for plan in plans for each in _queries(plan) if _key(each) not in results
+    }
+    if not queries:
+        return
     parts: dict[Any, list[Any]] = {key: [] for key in queries}
     work = partial(_ask, list(queries))
     with Progress("querying", len(shards)) as progress:
-        for results in _on_executor(shards, work) if shards.executor else map(work, shards):
-            for (key, fold), result in zip(queries.items(), results, strict=True):
-                parts[key].append(result)
+        for answers in _on_executor(shards, work) if shards.executor else map(work, shards):
+            for (key, fold), answer in zip(queries.items(), answers, strict=True):
+                parts[key].append(answer)
                 if len(parts[key]) > _UNFOLDED:
                     parts[key] = [fold(parts[key])]
             progress.advance()
-    folded = {key: queries[key](found) if len(found) > 1 else found[0] for key, found in parts.items()}
-    return _result(plan, folded)
+    results |= {key: queries[key](found) if len(found) > 1 else found[0] for key, found in parts.items()}
 
 
 def _on_executor(shards: Shards, work: Callable[[Shard], list[Any]]) -> Iterator[list[Any]]:
@@ -133,24 +154,33 @@ def _ask(queries: Sequence[tuple[Callable[..., Any], tuple[Any, ...]]], shard: S
     return [query(shard, *arguments) for query, arguments in queries]
 
 
-def _settled(shards: Shards, plan: Any, firsts: dict[Any, Any]) -> Any:
-    """The plan with each `After` replaced by its next plan. `firsts` keeps the results that this took."""
+def _inputs(plan: Any) -> Sequence[Any]:
+    return plan.inputs if isinstance(plan, Combined) else [plan.first] if isinstance(plan, After) else ()
+
+
+def _afters(plan: Any) -> Iterator[After]:
+    """The `After` plans that hold no other."""
+    inner = [each for part in _inputs(plan) for each in _afters(part)]
+    yield from inner or ([plan] if isinstance(plan, After) else [])
+
+
+def _settled(plan: Any, results: dict[Any, Any]) -> Any:
+    """The plan with each `After` replaced by its next plan, if the results of its queries are there."""
     if isinstance(plan, After):
-        if (key := _key(plan.first)) not in firsts:
-            # The plan is kept alive too, since its key may hold the id of one of its inputs.
-            firsts[key] = plan.first, run(shards, plan.first)
-        return _settled(shards, plan.then(firsts[key][1]), firsts)
+        if any(_afters(plan.first)):
+            return replace(plan, first=_settled(plan.first, results))
+        is_ready = all(_key(each) in results for each in _queries(plan.first))
+        return _settled(plan.then(_result(plan.first, results)), results) if is_ready else plan
     if isinstance(plan, Combined):
-        return Combined(plan.combine, *(_settled(shards, each, firsts) for each in plan.inputs))
+        return Combined(plan.combine, *(_settled(each, results) for each in plan.inputs))
     return plan
 
 
 def _queries(plan: Any) -> Iterator[PerShard]:
     if isinstance(plan, PerShard):
         yield plan
-    elif isinstance(plan, Combined):
-        for each in plan.inputs:
-            yield from _queries(each)
+    for each in _inputs(plan):
+        yield from _queries(each)
 
 
 def _result(plan: Any, results: dict[Any, Any]) -> Any:

@@ -1,12 +1,14 @@
 """Which of the user's ops a value comes from, even if the compiler left its instruction without metadata."""
 
+from xprof_frames.core.names import user_frame
 from xprof_frames.hlo.syntax.module import LOCAL_ID, stack_frames
 from xprof_frames.proto.hlo_pb2 import HloInstructionProto, HloModuleProto, OpMetadata
 
 _MOVES = frozenset("copy copy-start copy-done bitcast reshape transpose convert get-tuple-element".split())
 _MOST_MOVES = 16  # that are followed in a row, so that a cycle ends
 
-Origin = tuple[str | None, str, str | None, int | None]  # the op's name and type, its file and line
+# The op's name and type, its file and line, and the user's own.
+Origin = tuple[str | None, str, str | None, int | None, str | None, int | None]
 
 
 def _is_named(metadata: OpMetadata) -> bool:
@@ -20,17 +22,26 @@ class Origins:
         self._module = module
         self._computations = {each.id: each for each in module.computations}
         self.by_id = {each.id: each for part in module.computations for each in part.instructions}
-        self._sources: dict[int, tuple[str | None, int | None]] = {}
+        self._sources: dict[int, list[tuple[str, int]]] = {}
         self._fusions: dict[int, tuple[OpMetadata | None, bool]] = {}
 
     def of(self, instruction: HloInstructionProto) -> Origin:
         metadata = self._metadata(instruction)
-        if file := metadata.source_file:
-            return metadata.op_name or None, metadata.op_type, file, metadata.source_line
         if (frame_id := metadata.stack_frame_id) not in self._sources:
-            frames = stack_frames(self._module.stack_frame_index, frame_id)
-            self._sources[frame_id] = frames[0][:2] if frames else (None, None)
-        return metadata.op_name or None, metadata.op_type, *self._sources[frame_id]
+            self._sources[frame_id] = [
+                each[:2] for each in stack_frames(self._module.stack_frame_index, frame_id)
+            ]
+        frames = self._sources[frame_id]
+        frames = [(metadata.source_file, metadata.source_line), *frames] if metadata.source_file else frames
+        (file, line), (user_file, user_line) = frames[0] if frames else (None, None), user_frame(frames)
+        return (
+            metadata.op_name or None,
+            metadata.op_type,
+            file,
+            line,
+            user_file,
+            user_line,
+        )
 
     def _metadata(self, instruction: HloInstructionProto) -> OpMetadata:
         """The instruction's metadata, or else that of the last op fused into it or of the value it moves."""

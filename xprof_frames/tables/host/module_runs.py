@@ -41,3 +41,17 @@ def run_of(shard: Shard, ops: pl.DataFrame) -> pl.Series:
     runs = module_runs(shard)[["device_key", "start_ps", "end_ps", "module_run"]]
     instants = having(ops[["device_key"]], start_ps=start, end_ps=start)
     return intervals.containing(instants, runs, "device_key")["module_run"]
+
+
+@remembered
+def main_programs(shard: Shard) -> pl.DataFrame:
+    """Per main core, the `main_program` that takes most of its time. Devices that differ have other roles."""
+    runs = devices.described(shard, module_runs(shard), "is_helper").lazy().filter(~pl.col("is_helper"))
+    times = (
+        runs.group_by("device_key", "module", "program_id")
+        .agg(pl.sum("duration_ps"))
+        .sort("duration_ps", "program_id")
+    )
+    return computed(
+        times.group_by("device_key").agg(main_program=pl.struct("module", "program_id").hash().last())
+    )

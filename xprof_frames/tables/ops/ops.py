@@ -63,6 +63,7 @@ OPS = Table(
     ),
     family=text("What alike instructions share: their kind and work, without their numbers."),
     is_unplaced=flag("Whether it is a kernel of a graph whose instruction is unknown; null off GPUs."),
+    **shared("user_file", "user_line"),
 )
 
 
@@ -74,6 +75,7 @@ DERIVED = {  # from the columns of a definition
     **activity.DERIVED,
     **costs.DERIVED,
     **terms.DERIVED,
+    **names.user_place(),
 }
 
 

@@ -4,6 +4,7 @@ from dataclasses import astuple
 
 import polars as pl
 
+from xprof_frames.answers.idle import overhead
 from xprof_frames.core import checks, lazy
 from xprof_frames.core.checks import DIAGNOSTICS
 from xprof_frames.core.host import by_run
@@ -30,6 +31,8 @@ def _of_shard(shard: Shard, saturated: tuple[tuple[str, str], ...]) -> pl.DataFr
     for backend in BACKENDS.values():
         for key, problem in backend.problems(shard):
             of_programs[key].append(problem)
+    for key, problem in overhead.problems(shard.whole):
+        of_programs[key].append(problem)
     rows = []
     for key, host in enumerate(shard.hosts):
         problems = [*checks.problems(host), *of_programs[key]]

@@ -1,0 +1,100 @@
+"""What the profiler itself costs. It slows the host, and so the step only where devices wait for the host."""
+
+import polars as pl
+
+from xprof_frames.answers.idle import idle_stretches
+from xprof_frames.core import devices, layout
+from xprof_frames.core.shard import Shard, per_filter
+from xprof_frames.formats.space import Problem
+from xprof_frames.support.frames import computed
+from xprof_frames.tables.host import host_events
+from xprof_frames.tables.ops import ops
+from xprof_frames.tables.timeline import states
+
+# What recording one event costs the host, as fitted to the captures in docs/benchmarks.md.
+_PYTHON_CALL_PS, _RUNTIME_EVENT_PS, _KERNEL_PS = 450_000, 700_000, 1_000_000
+NOTABLE_SHARE = 0.15  # of the time. Jobs that run within 5% of their untraced time stay below 12%.
+# The causes that tracing adds to, most likely first.
+ORDER = {cause: rank for rank, cause in enumerate(["dispatch", "in_program", "sync", "host"])}
+IS_SLOWED = pl.col("cause").is_in(list(ORDER)) & (
+    (pl.col("cause") != "in_program") | pl.col("device").str.starts_with("GPU")
+)
+
+
+@per_filter
+def _costs(shard: Shard) -> pl.DataFrame:
+    """Per host, the `cost_ps` of recording its kernels and its busiest launching thread."""
+    lines = host_events.calls(shard)["line"].unique().sort().to_numpy()
+    rows = shard.kept_of(shard.space.rows_of(lines))
+    is_python = shard.space.metadata["name"].str.starts_with("$")[shard.space.events.metadata[rows]]
+    events = pl.LazyFrame(
+        {"host_key": shard.host_of(rows), "line": shard.space.line_of(rows), "is_python": is_python}
+    )
+    cost = pl.when("is_python").then(_PYTHON_CALL_PS).otherwise(_RUNTIME_EVENT_PS).cast(pl.Int64)
+    threads = (
+        events.group_by("host_key", "line")
+        .agg(cost_ps=cost.sum())
+        .group_by("host_key")
+        .agg(pl.max("cost_ps"))
+    )
+    streams = (
+        layout.lines(shard)
+        .lazy()
+        .with_columns(events=layout.kept_per_line(shard))
+        .filter(core_type="GPU", line_kind="ops")
+    )
+    kernels = (
+        streams.group_by("host_key", "device")
+        .agg(cost_ps=pl.sum("events") * _KERNEL_PS)
+        .group_by("host_key")
+        .agg(pl.max("cost_ps"))
+    )
+    return computed(pl.concat([threads, kernels]).group_by("host_key").sum())
+
+
+def costs(shard: Shard) -> pl.DataFrame:
+    return shard.names.join(_costs(shard), on="host_key").select("run", "host", "cost_ps")
+
+
+def _of_devices(shard: Shard) -> pl.DataFrame:
+    """Per main core, the `overhead_ps` in its `total_time_ps`: the cost of tracing, if it idled that long."""
+    idle = devices.described(shard, idle_stretches.stretches(shard), "device").lazy().filter(IS_SLOWED)
+    return computed(
+        states.spans_of_main_cores(shard)
+        .lazy()
+        .join(
+            idle.group_by("device_key").agg(idle_ps=(pl.col("end_ps") - pl.col("start_ps")).sum()),
+            on="device_key",
+        )
+        .join(_costs(shard).lazy(), on="host_key")
+        .select(
+            "run",
+            "host",
+            "device",
+            "host_key",
+            total_time_ps="duration_ps",
+            overhead_ps=pl.min_horizontal("cost_ps", "idle_ps"),
+        )
+    )
+
+
+def slowdown(share: float) -> str:
+    return f"the profiler slowed it about {1 / (1 - share):.1f} times"
+
+
+def problems(shard: Shard) -> list[tuple[int, Problem]]:
+    """A diagnostic for each host whose devices the profiler held back notably, by `host_key`."""
+    share = pl.sum("overhead_ps") / pl.sum("total_time_ps")
+    spans = devices.described(shard, ops.extents(shard), "host_key").join(_costs(shard), on="host_key")
+    if spans.filter(pl.col("cost_ps") >= NOTABLE_SHARE * (pl.col("end_ps") - pl.col("start_ps"))).is_empty():
+        return []
+    hosts = (
+        _of_devices(shard)
+        .group_by("host_key")
+        .agg(share=share)
+        .filter(pl.col("share").is_between(NOTABLE_SHARE, 1, "left"))
+    )
+    return [
+        (host, Problem("warning", "profiler_overhead", f"{slowdown(part)}; time it by the wall clock too"))
+        for host, part in hosts.rows()
+    ]

@@ -1,0 +1,1 @@
+"""Well-known mistakes, as they show in a program's opcodes, shapes and edges."""
