@@ -16,7 +16,7 @@ from xprof_frames.proto.xplane_pb2 import XPlane, XSpace
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 SHARED = ROOT.parent / "shared" / "profiles"
-H100_SAMPLE, *SAMPLES = sorted((ROOT / "xprof_frames" / "samples").glob("*/*.gz"))
+H100_SAMPLE, H100_SLOWER, *SAMPLES = sorted((ROOT / "xprof_frames" / "samples").glob("*/*.gz"))
 REAL = sorted(SHARED.glob("*.xplane.pb*"))
 TABLES = [
     "events",
@@ -29,6 +29,8 @@ TABLES = [
     "buffers",
     "flows",
     "module_runs",
+    "host_events",
+    "launches",
     "transfers",
     "states",
     "counters",
@@ -57,6 +59,9 @@ ANSWERS = [
     "trend",
     "overview",
     "findings",
+    "budget",
+    "step_kinds",
+    "recomputing",
     "critical_path",
     "what_if",
 ]
@@ -84,7 +89,7 @@ def shared(path):
 
 def h100(name):
     """A real capture of known truth. A few are in this repository."""
-    own = H100_SAMPLE if name == "lm_base" else DATA / "h100" / name
+    own = {"lm_base": H100_SAMPLE, "lm_naive_attention": H100_SLOWER}.get(name, DATA / "h100" / name)
     return own if own.exists() else shared(f"h100/{name}")
 
 

@@ -1,5 +1,7 @@
 """Each answer on profiles with planted truths."""
 
+import re
+
 import polars as pl
 import pytest
 
@@ -396,8 +398,8 @@ def test_an_argument_of_the_wrong_type_is_named(call):
 
 def test_the_summary_names_the_planted_trouble():
     text = synthetic(Job(late_chip={2: 400 * US})).summary()
-    assert "TPU:2 comes last" in text
-    assert "Exposed collectives take" in text
+    assert re.search(r"TPU:2 is (3[6-9]|4[0-3])\d µs late per step", text)
+    assert "Exposed collectives cost" in text
     assert repr(text) == text
 
 

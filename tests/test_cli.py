@@ -353,3 +353,14 @@ def test_a_store_stands_alone(run, store):
     for extra in ([TPU], ["--as-run", "x"]):
         status, _, errors = run("ops", store, *extra)
         assert (status, "is a store" in errors) == (2, True)
+
+
+def test_time_per_step_comes_first_and_programs_that_ran_lead(capsys):
+    def first_row(*arguments):
+        assert main([*arguments, str(spaces.H100_SAMPLE)]) == 0
+        return capsys.readouterr().out.splitlines()[:2]
+
+    header, row = first_row("ops", "--by", "phase")
+    assert header.split()[:2] == ["phase", "per_step"] and 13 < float(row.split()[1]) < 17
+    for command in ("hlo", "buffers", "peak-memory"):
+        assert first_row(command, "--columns", "module")[1] == "jit_train_step"

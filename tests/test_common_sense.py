@@ -34,8 +34,7 @@ def test_the_summarys_shares_agree_with_steps(found):
     steps = found.steps().filter("is_steady", ~pl.col("device").str.contains("SparseCore"))
     if steps["step"].n_unique() < 2:
         pytest.skip("no loop")
-    is_last = pl.col("step") == pl.col("step").max().over("host", "device")
     parts = [steps[name].sum() for name in PARTS]
-    parts[-1] += steps.filter(~is_last)["gap_ps"].sum()
+    parts[-1] += steps["gap_ps"].mean() * steps.height
     shown = re.findall(r"([\d.]+)%", re.search(r"^Time .*", found.summary(), re.MULTILINE)[0])
     assert list(map(float, shown)) == pytest.approx([100 * part / sum(parts) for part in parts], abs=1)

@@ -129,17 +129,20 @@ def test_what_runs_between_steps_counts():
 
 
 @pytest.mark.parametrize(
-    "executions",
-    [lambda time: [(1, 400)] * 5 + [(2, time // 2)] * 5, lambda time: [(1, 400), (2, time)] * 5],
+    ("executions", "per"),
+    [
+        (lambda time: [(1, 400)] * 5 + [(2, time // 2)] * 5, "step"),
+        (lambda time: [(1, 400), (2, time)] * 5, "call"),
+    ],
     ids=["in phases", "with another dominant module"],
 )
-def test_guessed_steps_that_do_not_compare_give_way_to_calls(executions):
+def test_guessed_steps_compare_by_kind_or_else_give_way_to_calls(executions, per):
     changes = xf.diff(modules(*executions(200)), modules(*executions(600)), "module")
     assert rows(changes, "name", "relative_change", "is_significant", "per") == [
-        ("m2", 2, True, "call"),
-        ("m1", 0, False, "call"),
+        ("m2", 2, True, per),
+        ("m1", 0, False, per),
     ]
-    assert changes["base_time_ps"][1] == 400
+    assert changes["base_time_ps"][1] == (400 if per == "call" else 200)  # Half of the steps run it.
 
 
 def test_a_name_without_a_number_outlasts_its_scope():

@@ -12,6 +12,7 @@ from tools import planted_problems
 from tools.synthetic_communication import Loop
 from xprof_frames import cli
 from xprof_frames.diagnosis import findings, summary
+from xprof_frames.hlo.patterns import search
 
 STEPS = 40
 PEAKS = {"peak_teraflops_per_second": 100.0, "peak_hbm_bw_gigabytes_per_second": 1000.0}
@@ -93,6 +94,12 @@ CASES = {
     ),
     "launch_bound": (host_loop(20, tiny_calls), None, 20, host_loop(3, tiny_calls)),
     "host_bound": (host_loop(50, inside("plan")), "plan", 50, host_loop(3, inside("plan"))),
+    "garbage_collection": (
+        host_loop(50, inside("$gc collect")),
+        None,
+        50,
+        host_loop(3, inside("$gc collect")),
+    ),
     "unexplained_idle": (host_loop(50, has_calls=False), None, 50, host_loop(3, has_calls=False)),
     **{
         rule: (device_loop(20, *kind), subject, time, device_loop(4, *kind))
@@ -103,6 +110,7 @@ CASES = {
             ("recompute", product("bf16", wrapped=RECOMPUTED), "m/mlp", 20),
             ("layout_copies", plain("copy.1", "data formatting", tf_op="jit(f)/head/transpose:"), "head", 20),
             ("wide_matmul", product("f32"), "mlp", 10),
+            ("float64", product("f64"), "mlp", 10),
         ]
     },
     "low_utilization": (
@@ -121,8 +129,9 @@ CASES = {
 
 
 def test_every_rule_has_a_case():
-    """Those on memory are in test_memory_changes.py."""
-    assert {*CASES, "straggler", "memory_pressure", "padding", "undonated"} == set(findings.RULES)
+    """The others are in test_memory_changes.py, test_patterns.py and test_real_jobs.py."""
+    others = "straggler memory_pressure padding undonated host_callback pipeline_bubble small_batch"
+    assert {*CASES, *search.PATTERNS, *others.split()} == set(findings.RULES)
 
 
 @pytest.mark.parametrize("rule", CASES)
@@ -222,9 +231,9 @@ def test_exposed_copies_and_the_hosts_transfers_are_told_apart():
         main.append(at(UPLOAD, start + 70, start + 100))
     found = profile(tpu(*ops), threads(main)).findings("exposed_copy")
     assert found["message"].item() == (
-        "Devices wait for the host's transfers 29% of the time; exposed copies take 20% more"
+        "Devices wait for the host's transfers 50% of the time; exposed copies are 41% of that"
     )
-    assert found["share"].item() == pytest.approx((30 * 39 + 20 * 40) / 3970)
+    assert found["share"].item() == pytest.approx(0.5, abs=0.005)
 
 
 def test_ops_without_a_layer_are_named_by_their_family():
@@ -245,8 +254,7 @@ def test_a_straggler_takes_the_wait_from_the_collectives():
         xf.read(Loop(transfer=300, late=late).profiles(), as_run="job").findings() for late in ({}, {1: 400})
     )
     assert "straggler" not in on_time["rule"]
-    assert rows(late, "rule")[0] == ("straggler",)
-    assert late["time_ps"][0] == pytest.approx(400 * 10**6, rel=0.1)
+    assert late.filter(rule="straggler")["time_ps"].item() == pytest.approx(400 * 10**6, rel=0.1)
     exposed = [each.filter(rule="exposed_collective")["time_ps"].item() for each in (on_time, late)]
     assert exposed[1] == pytest.approx(exposed[0], rel=0.15)
 
@@ -300,10 +308,10 @@ def test_a_file_that_was_skipped_is_lost_data(tmp_path):
 def test_the_overview_has_the_summarys_figures(store, capsys):
     assert cli.main(["overview", str(store), "--format", "json"]) == 0
     found = {row["run"]: row for row in json.loads(capsys.readouterr().out)}
-    slow, total = found["input_bound"], 50 * STEPS + 50 * (STEPS - 1)
+    slow = found["input_bound"]
     assert (slow["steps"], slow["step_time_ps"], slow["device_time_ps"]) == (STEPS, 100 * MS, 50 * MS)
-    assert slow["compute_share"] == pytest.approx(50 * STEPS / total)
-    assert slow["idle_input_share"] == pytest.approx(49.89 * (STEPS - 1) / total)
+    assert slow["compute_share"] == pytest.approx(0.5)
+    assert slow["idle_input_share"] == pytest.approx(0.4989)
     assert found["recompilation"]["recompilations"] == STEPS - 1
     assert found["low_utilization"]["mfu"] == pytest.approx(0.15 * 0.2)
     assert [name for name, row in found.items() if not row["is_complete"]] == ["lost_data"]
@@ -317,8 +325,8 @@ def test_a_diff_starts_with_where_the_step_time_went(store, capsys):
     assert changes["change_ps"][0] == pytest.approx(50 * MS, rel=0.02)
     assert changes["change_ps"].sum() == pytest.approx(49 * MS)
     assert cli.main(["diff", str(store), "--base-run", "healthy", "--run", "input_bound"]) == 0
-    _, whole, first, *_ = capsys.readouterr().out.splitlines()
-    assert whole.startswith("mean step time") and "49.0 ms" in whole and "idle: input" in first
+    whole, cause, *_ = capsys.readouterr().out.splitlines()
+    assert "from 51.0 ms to 100 ms" in whole and "wait for input 50% of the time, in load_batch" in cause
     with pytest.raises(xf.UsageError, match="the new run 'no steps' has none"):
         xf.diff(base, xf.scan(store).filter(run="no steps"), by="cause")
 

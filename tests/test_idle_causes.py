@@ -206,7 +206,7 @@ def test_the_tables_of_the_host():
         ("call", "step"),
         ("function", "work"),
         ("fetch", FETCH),
-        (None, "time.sleep"),
+        ("sleep", "time.sleep"),
         ("call", "step"),
     ]
     assert rows(found.launches, "module", "function", "paired_by", "call_start_ps", "start_ps") == [
@@ -334,7 +334,7 @@ def test_live_loops_with_the_tracer_off_and_on(tmp_path):
     expected = {
         "loading": ("input", "slowly"),
         "reporting": ("sync", "slowly"),
-        "queueing": ("input", "queueing"),
+        "queueing": ("input", "slowly"),
     }
     for loop, (cause, subject) in expected.items():
         for tracer in (0, 1):

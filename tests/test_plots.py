@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 import sys
@@ -111,11 +112,22 @@ def test_the_wrong_answer_and_a_missing_extra(monkeypatch):
         xf.plot.top(xf.example().op_metrics())
 
 
+@contextlib.contextmanager
+def browser():
+    """A page in a Chromium that reaches no network."""
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    assert chromium
+    with sync_playwright() as playwright:
+        arguments = [*quiet, "--host-resolver-rules=MAP * ~NOTFOUND"]
+        yield playwright.chromium.launch(executable_path=chromium, args=arguments).new_page()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_hostile", [False, True])
 def test_the_report_renders_with_no_error_and_no_request(is_hostile, tmp_path):
-    from playwright.sync_api import sync_playwright
-
     base, new = spaces.SAMPLES[2:4]
     if is_hostile:
         base, new = tmp_path / "a.pb", tmp_path / "b.pb"
@@ -123,28 +135,15 @@ def test_the_report_renders_with_no_error_and_no_request(is_hostile, tmp_path):
         new.write_bytes(hostile(20))
     report = tmp_path / "report.html"
     assert main(["report", str(new), "--baseline", str(base), "--as-run", HOSTILE, "-o", str(report)]) == 0
-    with sync_playwright() as playwright:
-        quiet = [
-            "--disable-quic",
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--host-resolver-rules=MAP * ~NOTFOUND",
-        ]
-        chromium = (
-            shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-        )
-        assert chromium
-        page, heard, requests = (
-            playwright.chromium.launch(executable_path=chromium, args=quiet).new_page(),
-            [],
-            [],
-        )
+    with browser() as page:
+        heard, requests = [], []
         for kind in ("console", "pageerror", "dialog"):
             page.on(kind, lambda message: heard.append(message))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(report.as_uri(), wait_until="networkidle")
         assert (heard, requests) == ([], [report.as_uri()])
         assert page.locator("svg").count() >= 7 and page.locator("script, img").count() == 0
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
         assert page.evaluate(CUT_OFF_TEXTS) == []
         assert "Against" in page.inner_text("body")
         assert page.locator("svg title").count() > 5

@@ -31,6 +31,7 @@ LAYERS = [
     "tables",
     "backends",
     "backends.base",
+    "hlo.patterns",
     "hlo",
     "hlo.syntax",
     "core.running",

@@ -248,7 +248,7 @@ def test_answers_and_the_summary_can_keep_to_steady_steps(tmp_path, capsys):
     found = profile(tpu(*ops, lines={"Steps": steps}))
     expected = [("fusion", 280), ("all-reduce", 40), ("between", 15)]
     assert rows(found.steady().op_metrics(), "name", "self_time_ps") == expected
-    assert f"exposed collective {40 / 380:.1%}" in found.summary()
+    assert f"exposed collective {40 / 400:.1%}" in found.summary()
     assert "describe the steady steps" in found.summary()
     cli.main(
         ["ops", *found.write_xspace(tmp_path), "--steady", "--format", "csv", "--columns", "self_time_ps"]

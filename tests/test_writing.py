@@ -16,6 +16,7 @@ from tests import oracle, spaces
 from tests.spaces import event, every_profile, ignore_warnings, profile, rows, threads
 from tests.test_reading import put
 from xprof_frames.edit import export
+from xprof_frames.edit.perfetto_tracks import MODEL_TRACK
 
 pytestmark = ignore_warnings
 
@@ -135,9 +136,8 @@ def replay(found, folder):
 
 def assert_every_slice(found, folder):
     expected = rows(found.events, pl.col("name").fill_null(""), pl.col("start_ps", "end_ps") // 1000)
-    assert Counter((each.name, start, end) for each, start, end, *_ in replay(found, folder)) == Counter(
-        expected
-    )
+    slices = (each for each in replay(found, folder) if each[3] != MODEL_TRACK)
+    assert Counter((each.name, start, end) for each, start, end, *_ in slices) == Counter(expected)
 
 
 @every_profile
@@ -190,3 +190,18 @@ def test_perfetto_keeps_threads_of_one_name_apart(tmp_path):
         pytest.skip("this Perfetto's proto is older than the field")
     behaviours = [each.sibling_merge_behavior for each in tracks if each.name == "worker"]
     assert behaviours == [perfetto.TrackDescriptor.SIBLING_MERGE_BEHAVIOR_NONE] * 2
+
+
+def test_perfetto_carries_instructions_steps_and_nested_layers(tmp_path):
+    found = xf.example("h100_gpt")
+    slices = replay(found, tmp_path)
+    named = [{each.name: each.string_value for each in event.debug_annotations} for event, *_ in slices]
+    kernels = Counter((each["instruction"], each.get("layer")) for each in named if "instruction" in each)
+    assert kernels == Counter(rows(found.ops.filter(side="device"), "name", "layer"))
+    assert any(
+        each.get("user_line") == "/srv/job/lm.py:37" and "shape" in each and "step" in each for each in named
+    )
+    model = [(event.name, start, end) for event, start, end, track, _ in slices if track == MODEL_TRACK]
+    _, first, last = next(each for each in model if each[0] == "attention")
+    around = [name for name, start, end in model if start <= first and last <= end]
+    assert around == ["attention", "layer_0", "forward", "step 100"]

@@ -103,7 +103,7 @@ def example(*names: str) -> Profile:
     """Bundled samples, each a run. By default `synthetic_tpu`.
 
     `synthetic_tpu`, `synthetic_tpu_slower` and `synthetic_gpu` are generated, and their numbers are
-    invented. `h100_gpt`, `jax_cpu` and `tensorflow_cpu` are real captures.
+    invented. `h100_gpt`, `h100_gpt_slower`, `jax_cpu` and `tensorflow_cpu` are real captures.
 
     >>> xf.example("jax_cpu").runs["hardware"].item()
     'CPU'

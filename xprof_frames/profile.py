@@ -600,7 +600,7 @@ class Profile:
         """What `jax.checkpoint` around each layer would save at the peak, and cost per step.
 
         >>> xf.example("h100_gpt").recomputing(depth=1)["layer"].sort().to_list()[:2]
-        ['block_0', 'block_1']
+        ['layer_0', 'layer_1']
         """
         return self._answer("recomputing", depth)
 

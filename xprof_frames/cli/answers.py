@@ -9,6 +9,7 @@ from xprof_frames.cli import output
 from xprof_frames.cli.opening import chosen_rows, open_profile
 from xprof_frames.core.running.answer import Answer
 from xprof_frames.core.running.runner import run
+from xprof_frames.profile import Profile
 from xprof_frames.support.errors import listing
 
 
@@ -19,6 +20,18 @@ def _gated_rules(names: list[str] | None) -> list[str]:
     from xprof_frames.diagnosis import findings
 
     return findings.rule_names(None if names == ["any"] else names)
+
+
+def _with_time_per_step(ops: pl.DataFrame, profile: Profile, by: list[str]) -> pl.DataFrame:
+    """Add each group's self time per step of one device, which is what a step time compares with."""
+    from xprof_frames.answers.timeline import steps
+
+    counts = run(profile._shards, steps.per_run()).select("run", "device_steps", "devices")
+    # A group of one device or host has only the steps of its own devices.
+    own = pl.col("num_cores") / pl.col("devices") if {"host", "device"} & set(by) else 1
+    per_step = (pl.col("self_time_ps") / (pl.col("device_steps") * own)).round().cast(pl.Int64, strict=False)
+    timed = ops.join(counts, on="run", how="left", maintain_order="left").with_columns(per_step_ps=per_step)
+    return timed.drop("device_steps", "devices")
 
 
 def show(answer: Answer, options: Namespace) -> bool:
@@ -40,6 +53,9 @@ def show(answer: Answer, options: Namespace) -> bool:
         profile = open_profile(options, options.operands, example=example)
         frame = getattr(profile, name)(*getattr(options, "conditions", ()), **arguments)
     frame = frame.filter(pl.col("is_peak")) if only_peaks else frame
+    if name == "op_metrics" and output.format_of(options) in ("table", "markdown") and "step" not in frame:
+        frame = _with_time_per_step(frame, profile, options.by)
+        columns.insert(columns.index("occurrences"), "per_step_ps")
     if name == "trend" and output.format_of(options) == "table":  # the metric's name gives the unit
         frame = frame.rename({"value": options.metric})
         columns = [options.metric if each == "value" else each for each in columns]

@@ -69,6 +69,7 @@ def _hlo(options: Namespace) -> None:
         shown = "module program_id relation operand_index name opcode shape scope"
     frame = chosen_rows(options, lambda p: _instructions(p) if name is None else _neighbours(p, name))
     frame = frame.filter(pl.col("ran") | (not options.ran), *matches)
+    frame = frame.sort("run", ~pl.col("ran").any().over("run", "program_id"), maintain_order=True)
     output.show(frame, options, shown.split())
     if not frame.height:
         output.note("no instruction matches, or the profile has no HLO; --hlo adds it from a dump")
@@ -86,7 +87,7 @@ def _buffers(options: Namespace) -> None:
     frame = chosen_rows(options, lambda p: p.buffers).filter(
         pl.col("is_live_at_peak") | (not options.at_peak)
     )
-    frame = frame.sort("run", -pl.col("size_bytes"), maintain_order=True)
+    frame = frame.sort("run", ~pl.col("ran"), -pl.col("size_bytes"), maintain_order=True)
     columns = "module name shape size_bytes memory_space kind argument is_live_at_peak layer"
     output.show(frame, options, columns.split())
     if not frame.height:

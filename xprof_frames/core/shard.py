@@ -99,6 +99,14 @@ class Shard:
     def kept_of(self, rows: Array) -> Array:
         return rows if self.kept is None else rows[self.kept[rows]]
 
+    def with_only(self, rows: Array) -> "Shard":
+        """The shard as a filter would leave it that passed these events."""
+        kept = np.zeros(len(self.space.events.metadata), bool)
+        kept[rows] = True
+        masks = zip(self.hosts, np.split(kept, self.event_bounds[1:]), strict=False)
+        hosts = tuple(replace(host, kept=mask) for host, mask in masks)
+        return replace(self, hosts=hosts, is_filtered=True, filtered_memory=Memory())
+
     def visible(self, frame: pl.DataFrame, *event_ids: str) -> pl.DataFrame:
         """The rows in which the filter left the `event_id`, or the event of one of these columns."""
         if self.kept is None:

@@ -98,16 +98,17 @@ def _shares(
     parts = pl.concat(
         [of_ops, idle.lazy().select("run", "share", part="idle_" + pl.col("cause"))], how="diagonal"
     )
-    # No op carries the time of a transfer whose start the trace lacks.
-    explained = parts.group_by("run").agg(explained=_SHARE.sum())
-    rest = explained.select("run", part=pl.lit("unknown_cost"), share=1 - pl.col("explained")).filter(
+    # The rest is the time of a run with no device, or of a transfer whose start the trace lacks.
+    spans = split.lazy().select("run", overview.PER, overview.SPAN).drop_nulls()
+    explained = spans.join(parts.group_by("run").agg(_SHARE.sum()), on="run", how="left")
+    rest = explained.select("run", part=pl.lit("unknown_cost"), share=1 - _SHARE.fill_null(0)).filter(
         _SHARE > 1e-9
     )
     return computed(
         pl.concat([parts, rest], how="diagonal")
         .group_by("run", "part", *keys)
         .agg(_SHARE.sum())
-        .join(split.lazy().drop_nulls("total_time_ps").select("run", overview.PER, overview.SPAN), on="run")
+        .join(spans, on="run")
         .sort("run", *([] if keys else [ORDER]), -_SHARE.round(12), "part", *keys)
         # Rounding the running sum keeps the total exact.
         .with_columns(ends=(_SHARE.cum_sum().over("run") * pl.col("span_ps")).round())

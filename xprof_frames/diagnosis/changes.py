@@ -198,8 +198,8 @@ def _of_kind(kinds: pl.DataFrame) -> Iterator[str]:
 
 
 def _at_place(place: dict[str, Any]) -> str:
-    was, now = (shorten(place[name] or "nothing", 60) for name in ("was", "now"))
-    what = "" if was == now else f": {was} gave way to {now}"
+    was, now = (shorten(place[name] or "", 60) for name in ("was", "now"))
+    what = "" if not now or was == now else f": {was} gave way to {now}" if was else f", led by {now}"
     return (
         f"{place['place']} went from {time_text(place['before_ps'])} to {time_text(place['after_ps'])}{what}."
     )

@@ -111,7 +111,7 @@ def _rules() -> dict[str, tuple[pl.Expr, pl.Expr]]:
     """The condition and the gain of each rule, in the order in which they claim ops."""
     least, time = _least("flops_ps", "bytes_ps"), pl.col("self_time_ps")
     # A compiler may merge the two passes under the second one's name. What ran only once is not at stake.
-    first, again = (pl.col("flops").filter(each == _PHASE).sum() for each in ("forward", "recompute"))
+    first, again = (pl.col("flops").filter(_PHASE.eq(each)).sum() for each in ("forward", "recompute"))
     repeated = pl.when(again > 0).then((first / again).clip(0, 1)).otherwise(1).over("run")
     is_update = (_PHASE == "other") & pl.col("operand_dtype").is_null() & (pl.col("activity") == "compute")
     dominates = (_PHASE == "backward").any() & (time.filter(is_update).sum() >= _OPTIMIZER_SHARE * time.sum())

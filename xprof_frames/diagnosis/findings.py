@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import polars as pl
 
@@ -110,12 +111,18 @@ def plan(unread: pl.DataFrame | None = None, rules: str | Sequence[str] | None =
     is_timed = not needed.keys() <= {"memory", "programs", "phases"}
     split = overview.time_split() if is_timed else Combined(_without_times, steps.per_run())
     given = Combined(_given, names, split, together(**needed))
-    filtered = PerShard(waiting.filtered_hosts) if "ops" in needed else None
+    filtered, early = (
+        (PerShard(waiting.filtered_hosts), predicted.ahead()) if "ops" in needed else (None, None)
+    )
 
-    def replayed(first: dict[str, pl.DataFrame]) -> Plan:
+    def replayed(first: dict[str, Any]) -> Plan:
         return Combined(_findings, first["findings"], predicted.plan(**first))
 
-    return After(together(findings=given, ops=needed.get("ops"), filtered=filtered), replayed, is_rare=True)
+    return After(
+        together(findings=given, ops=needed.get("ops"), filtered=filtered, early=early),
+        replayed,
+        is_rare=True,
+    )
 
 
 ANSWER = Answer(

@@ -77,7 +77,7 @@ def _time_split(
             on="run",
             how="left",
         )
-        .join(of_steps.lazy(), on="run", how="full", coalesce=True)
+        .join(of_steps.lazy().drop("devices"), on="run", how="full", coalesce=True)
     )
 
 

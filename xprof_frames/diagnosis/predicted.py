@@ -1,10 +1,13 @@
 """Time at stake as `what_if` predicts it. Mending one thing may gain little, if a wait lies behind it."""
 
+from typing import Any
+
 import polars as pl
 
+from xprof_frames.answers.costs import runs
 from xprof_frames.answers.replay import dependencies, savings, what_if
 from xprof_frames.answers.timeline import steps
-from xprof_frames.core.running.runner import Combined, PerShard, Plan
+from xprof_frames.core.running.runner import After, Combined, PerShard, Plan, together
 from xprof_frames.diagnosis import op_rules
 from xprof_frames.diagnosis.described import LEAST_SHARE
 from xprof_frames.tables.timeline import step_windows
@@ -14,8 +17,8 @@ _MOST_UNEXPLAINED = 0.1
 _GAINS = pl.Schema({"run": pl.String, "rule": pl.String, "gain_ps": pl.Float64})
 
 
-def _gain(rule: str, runs: frozenset[str], edges: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
-    edges = edges.filter(pl.col("run").is_in(runs))
+def _gain(rule: str, own: frozenset[str], edges: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
+    edges = edges.filter(pl.col("run").is_in(own))
     predicted = what_if.predictions(edges, windows, [_WITHOUT[rule]] if rule in _WITHOUT else [])
     trusted = predicted.filter(~pl.col("has_no_steps"), pl.col("unexplained_share") <= _MOST_UNEXPLAINED)
     return trusted.select("run", rule=pl.lit(rule), gain_ps=pl.col("mean_gain_ps").clip(0).cast(pl.Float64))
@@ -25,12 +28,29 @@ def _stacked(*gains: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([pl.DataFrame(schema=_GAINS), *gains])
 
 
-def plan(findings: pl.DataFrame, ops: pl.DataFrame | None, filtered: pl.DataFrame | None) -> Plan:
+def ahead() -> Plan:
+    """The runs of several hosts. They mostly need the replay, so their edges join the first pass."""
+
+    def with_edges(of_runs: pl.DataFrame) -> Plan:
+        several = frozenset(of_runs.filter(pl.col("hosts").list.len() > 1)["run"])
+        return together(
+            runs=Combined(frozenset, several), parts=dependencies.parts(several) if several else None
+        )
+
+    return After(runs.ANSWER.plan(), with_edges)
+
+
+def plan(
+    findings: pl.DataFrame,
+    ops: pl.DataFrame | None,
+    filtered: pl.DataFrame | None,
+    early: dict[str, Any] | None,
+) -> Plan:
     """The `gain_ps` per mean step, for the findings whose time may overlap with other work.
 
     Faster ops gain all of their time, unless collectives hide behind them or devices wait for the host.
     """
-    if ops is None or filtered is None or not findings.height:
+    if ops is None or filtered is None or early is None or not findings.height:
         return Combined(_stacked)
     between = pl.col("idle_share") - pl.col("idle_in_program_share") - pl.col("idle_callback_share")
     overlaps = pl.col("rule").is_in(list(op_rules.RULES)) & (
@@ -41,7 +61,7 @@ def plan(findings: pl.DataFrame, ops: pl.DataFrame | None, filtered: pl.DataFram
         filtered, on="run", how="anti"
     )
     modelled = modelled.filter(pl.col("rule").is_in(list(_WITHOUT)) | overlaps)
-    gains, runs = [], frozenset(modelled["run"])
+    gains, wanted = [], early["runs"] | frozenset(modelled["run"])
     for (rule,), own in modelled.group_by("rule", maintain_order=True):
         saved = None
         if rule not in _WITHOUT:
@@ -52,6 +72,6 @@ def plan(findings: pl.DataFrame, ops: pl.DataFrame | None, filtered: pl.DataFram
                 .select("run", "program_id", "name", part=part)
             )
             saved = PerShard(savings.of_ops, (tuple(chosen.unique(maintain_order=True).rows()),))
-        edges, windows = dependencies.plan(saved, runs), steps.of_main_cores(step_windows.in_brief)
+        edges, windows = dependencies.plan(saved, wanted), steps.of_main_cores(step_windows.in_brief)
         gains.append(Combined(_gain, rule, frozenset(own["run"]), edges, windows))
     return Combined(_stacked, *gains)

@@ -35,7 +35,7 @@ from xprof_frames.support.units import (
 )
 from xprof_frames.tables.timeline import states
 
-_MOST_RUNS, _MOST_OPS, _MOST_FINDINGS, _MOST_KINDS, _OPPORTUNITIES = 25, 5, 4, 4, 3
+_MOST_RUNS, _MOST_OPS, _MOST_FINDINGS, _MOST_KINDS, _OPPORTUNITIES = 25, 4, 4, 4, 3
 _TOGETHER_S = 30  # The hosts of one job start their captures within so many seconds.
 _PARTS = [name.removesuffix("_ps") for name in states.PARTS]
 _STEP_SOURCES = {
@@ -112,7 +112,7 @@ def _budget_lines(parts: pl.DataFrame) -> Lines:
         .sort(-time, "part")
     )
     texts = [f"{label} {time_text(each)}" for label, each in sums.select(budget.LABEL, time).rows()]
-    yield from (("Budget", ", ".join(texts[first : first + 3])) for first in range(0, len(texts), 3))
+    yield from (("Budget", ", ".join(texts[first : first + 3])) for first in range(0, min(len(texts), 6), 3))
     family = pl.when(pl.col("user_file").is_null()).then("family")
     places = (
         parts.lazy()

@@ -73,7 +73,7 @@ def _waits(
         rows = rows.join(flagged, on=keys, how="left", maintain_order="left")
     # A wait leaves no event if the result is ready, so the same code can show as `sync` and as `host`.
     of_sync, of_host = (
-        _SHARE.filter(each == _CAUSE).sum().over("run", "subject") for each in ("sync", "host")
+        _SHARE.filter(_CAUSE.eq(each)).sum().over("run", "subject") for each in ("sync", "host")
     )
     rule = (
         # The time of ops that a filter removed is idle for no cause, and a small loop counts its own gaps.

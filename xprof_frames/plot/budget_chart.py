@@ -7,6 +7,7 @@ from xprof_frames.plot import base
 from xprof_frames.plot.base import BLUE, GREEN, GREY, ORANGE, RED, Chart
 from xprof_frames.support.units import time_text
 
+_VISIBLE_SHARE = 0.002
 _KINDS = {
     "needed": GREEN,
     "avoidable": RED,
@@ -40,9 +41,10 @@ def budget(parts: pl.DataFrame) -> Chart:
         end=time.cum_sum() / size,
         text=pl.format("{}  {}", base.texts(sums, "time_ps"), base.texts(sums, "share")),
     )
+    end, rows = rows["end"][-1], rows.filter(sums["share"] >= _VISIBLE_SHARE)
     title = f"Where the {time_text(float(sums['time_ps'].sum()))} of {'a step' if parts['per'][0] == 'step' else 'the trace'} go"
     steps = base.chart(rows, title, width=460).encode(y=base.rows())
-    scale = alt.Scale(domain=[0, rows["end"][-1]], nice=False)
+    scale = alt.Scale(domain=[0, end], nice=False)
     bars = steps.mark_bar().encode(
         x=alt.X("start:Q", title=unit, scale=scale, axis=alt.Axis(tickCount=6)),
         x2="end:Q",

@@ -28,7 +28,7 @@ h1 {{ font-size: 22px }}
 h2 {{ border-bottom: 1px solid #d8dce1; margin-top: 1.4em; font-size: 18px }}
 summary {{ cursor: pointer; padding: .15em 0 }}
 summary h2 {{ display: inline; border: 0 }}
-body > details {{ margin: 1em 0 }}
+summary:has(h2) {{ margin-top: 1em }}
 a {{ color: #1a5fb4 }}
 :target {{ outline: 2px solid #f58518; scroll-margin-top: 5em }}
 .hot {{ background: #fff3e0 }}
@@ -52,7 +52,7 @@ th, td {{ padding: 3px 10px; border-bottom: 1px solid #e6e9ed; text-align: left;
 </body></html>
 """
 # A browser may lack the font that the labels were measured in, and a wider one needs the room.
-_LAYOUT = {"padding": {"left": 50, "right": 35, "top": 8, "bottom": 20}, "background": "transparent"}
+_LAYOUT = {"padding": {"left": 70, "right": 35, "top": 8, "bottom": 20}, "background": "transparent"}
 _FONT = "Liberation Sans, Arial, Helvetica, sans-serif"
 _MARK = re.compile(r'<(path|rect) aria-label="([^"]*)"([^<>]*?)/>')
 _ROLES = re.compile(r' (role|aria-roledescription)="[^"]*"')
@@ -124,13 +124,14 @@ def picture(chart: Chart | None) -> str:
 
 def finding(row: Mapping[str, Any], plot: str, heading: str, links: str = "") -> str:
     """A row of `findings`, with its `links`, beside the picture that shows it."""
-    stake = [row["rule"]]
+    stake = []
     if row["time_ps"] is not None:
-        stake.append(f"{units.time_text(row['time_ps'])} per {row['per']} at stake")
+        stake.append(f"{units.time_text(row['time_ps'])} per {row['per']}")
     if row["bytes_at_stake"] is not None:
-        stake.append(f"{units.bytes_text(row['bytes_at_stake'])} at stake")
+        stake.append(units.bytes_text(row["bytes_at_stake"]))
+    about = f"{row['rule']}: {' and '.join(stake)} at stake" if stake else row["rule"]
     return (
-        f'<section class="finding"><div><h3>{text(heading)}</h3>{note(": ".join(stake))}'
+        f'<section class="finding"><div><h3>{text(heading)}</h3>{note(about)}'
         f"<p>{text(row['advice'])}</p>{links}<details><summary>SQL</summary>{block(row['query'])}</details>"
         f"</div>{f'<figure>{plot}</figure>' if plot else ''}</section>"
     )

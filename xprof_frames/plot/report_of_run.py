@@ -4,8 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from xprof_frames import api
-from xprof_frames.answers.compare import run_labels
+from xprof_frames.answers.compare import diff, run_labels
 from xprof_frames.answers.memory import largest_program, memory
 from xprof_frames.backends.base.backend import is_helper
 from xprof_frames.core.running.runner import PerShard, Plan, run, together
@@ -245,16 +244,20 @@ def _title(name: str, figures: dict[str, Any]) -> str:
     return f"{name}: {hardware}"
 
 
-def _against(profile: Profile, baseline: Profile, found: _Found) -> tuple[str, dict[str, list[str]]]:
+def _against(baseline: Profile, found: _Found) -> tuple[str, dict[str, list[str]]]:
     """The run's title, and the section on its diff."""
-    before = run(baseline._shards, together(side=baseline._side_of_diff(), runs=answer_named("runs").plan()))
+    before = run(
+        baseline._shards,
+        together(side=baseline._side_of_diff(), samples=diff.plan(), runs=answer_named("runs").plan()),
+    )
     titles, parts = run_labels.titles(pl.concat([found["runs"], before["runs"]])), []
     for body in changes.explained(before["side"], found["side"]).values():
         if isinstance(body, pl.DataFrame):
             parts.append(page.table(body, " ".join(body.columns)))
         else:
             parts += [f"<p>{page.text(each)}</p>" for each in body]
-    chart = page.picture(run_charts.diff(api.diff(baseline, profile)))
+    old, now = ((each["runs"]["run"][0], each["samples"]) for each in (before, found))
+    chart = page.picture(run_charts.diff(diff.diff(old, now)))
     return titles[0], {
         f"Against {titles[1]}": [*parts, f"<details><summary>By op</summary>{chart}</details>"]
     }
@@ -263,17 +266,16 @@ def _against(profile: Profile, baseline: Profile, found: _Found) -> tuple[str, d
 def report(profile: Profile, baseline: Profile | None, source_root: PathLike | None) -> str:
     name, unread = profile._one_run("a report against a baseline"), profile._history.unread
     plans = _plans(profile, summary.unread_of(name, unread))
-    found = run(profile._shards, together(**plans, side=profile._side_of_diff() if baseline else None))
+    compared = {"side": profile._side_of_diff(), "samples": diff.plan()} if baseline else {}
+    found = run(profile._shards, together(**plans, **compared))
     figures = found["overview"].row(0, named=True)
     span, span_ps = figures["describes"], figures["mean_step_time_ps"] or figures["total_time_ps"] or 0
     plots = _Pictures(_time_charts(found, span) | _op_charts(found, span) | _memory_charts(found))
     shown = report_path.shown_ops(found["ops"], found["findings"])
     named = pl.concat(each["user_file", "user_line"] for each in (shown, found["findings"]))
     places = report_path.lines(found["ops"], found["buffers"], named)
-    found["hlo"] = run(profile._shards, explain.instructions(shown))
-    title, against = (
-        _against(profile, baseline, found) if baseline else (run_labels.titles(found["runs"])[0], {})
-    )
+    found["hlo"] = run(profile._shards.narrowed(profile._hosts[:1]), explain.instructions(shown))
+    title, against = _against(baseline, found) if baseline else (run_labels.titles(found["runs"])[0], {})
     lines = found["summary"].filter(~pl.col("section").is_in(["Findings", "Budget"]))
     sections = {
         "Budget": [page.picture(budget_chart.budget(found["budget"])) if found["budget"].height else ""],

@@ -9,7 +9,7 @@ from xprof_frames.core import names
 from xprof_frames.plot import base
 from xprof_frames.plot.base import BLUE, GREEN, GREY, ORANGE, RED, Chart
 from xprof_frames.profile import Profile
-from xprof_frames.support.units import time_text
+from xprof_frames.support.units import shorten, time_text
 
 _BINS, _MOST_ROWS = 600, 14
 _COLOURS = {
@@ -19,7 +19,9 @@ _COLOURS = {
 _OF_ROLE = {
     **dict.fromkeys(["call", "execute", "upload", "compile"], ("host: launches", "launch")),
     **dict.fromkeys(["wait", "fetch", "queue", "next_element", "peers"], ("host: waits", "wait")),
-    **dict.fromkeys(["function", "garbage_collection", "save", "sleep"], ("host: own code", "code")),
+    **dict.fromkeys(
+        ["function", "annotation", "garbage_collection", "save", "sleep"], ("host: own code", "code")
+    ),
 }
 _START, _END = pl.col("start_ps"), pl.col("end_ps")
 
@@ -61,23 +63,26 @@ def _of_host(profile: Profile, step: dict[str, Any], during: pl.Expr) -> pl.Data
     events = (
         profile.host_events.filter(role.is_in(list(_OF_ROLE)), host=step["host"])
         .with_columns(pl.col("start_ps", "end_ps") - offset)
-        .filter(during)
         .select(
             "start_ps",
             "end_ps",
+            "role",
             what="label",
             row=role.replace_strict({name: each[0] for name, each in _OF_ROLE.items()}),
             colour=role.replace_strict({name: each[1] for name, each in _OF_ROLE.items()}),
         )
     )
-    # A function around the whole loop tells nothing about this step.
-    is_around = (pl.col("colour") == "code") & (2 * step["period_ps"] < _END - _START)
-    return intervals.outermost(events.filter(~is_around).collect(), "row")
+    # Code around a launch is the loop or the step itself.
+    own = events.collect().with_columns(all=0)
+    own = intervals.covered(own, own.filter(role="call"), "all")
+    is_named = (pl.col("covered_ps") == 0) & ~pl.col("what").str.ends_with(">")
+    return intervals.outermost(own.filter((pl.col("colour") != "code") | is_named, during), "row")
 
 
 def step_timeline(profile: Profile, step: dict[str, Any]) -> Chart | None:
     """`step` is a row of `steps` that has a period."""
     first, length = step["start_ps"], step["period_ps"]
+    profile = profile._narrowed([host for host in profile._hosts if host.name == step["host"]])
     during = (first < _END) & (first + length > _START)
     spans = pl.concat(
         [_of_host(profile, step, during).sort("row"), _of_device(profile, step, during).sort("start_ps")],
@@ -101,10 +106,13 @@ def step_timeline(profile: Profile, step: dict[str, Any]) -> Chart | None:
             pl.col("what").get((_END - _START).arg_max()),
         )
     )
-    alt, title = base.altair(), f"Step {step['step']} on {step['device']}: {time_text(length)}"
+    alt, title = (
+        base.altair(),
+        f"Step {step['step']} on {shorten(step['host'], 30)} {step['device']}: {time_text(length)}",
+    )
     rows = marks.select("start", "end", "colour", "what", label=base.legend_labels(marks["row"]))
     drawn: Chart = (
-        base.chart(rows, title, width=800)
+        base.chart(rows, title, width=680)
         .mark_bar()
         .encode(
             x=alt.X(

@@ -80,6 +80,9 @@ def _folded(sides: list[pl.DataFrame], by: str) -> list[pl.DataFrame]:
     )
     if not (places := (numbered[0] - numbered[1]) & plain[1] | (numbered[1] - numbered[0]) & plain[0]):
         return sides
+    # Its weights are stacked too, so elsewhere one op may do the work of several.
+    counts = [dict(each["place"].value_counts().rows()) for each in sides]
+    places |= {place for place in plain[0] & plain[1] if counts[0][place] != counts[1][place]}
     is_folded = pl.col("place").is_in(places) | (
         is_numbered & (pl.col("place") == "(none)") if by == "layer" else False
     )

@@ -15,7 +15,7 @@ RECOMPUTING = Table(
     "run",
     layer=text("The layer that `jax.checkpoint` would wrap."),
     saved_bytes=integer("Its forward values at the peak. The layer's input stays, and the peak may move."),
-    cost_ps=integer("Its forward time per step, which would be spent twice; null without steps."),
+    cost_ps=integer("Its forward time per step, the most that would be spent again; null without steps."),
 )
 
 

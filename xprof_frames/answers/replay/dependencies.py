@@ -8,7 +8,7 @@ from xprof_frames.answers.communication import meetings
 from xprof_frames.answers.replay import graph, waits
 from xprof_frames.answers.replay.graph import Kind, is_kind, point
 from xprof_frames.core import devices
-from xprof_frames.core.running.runner import Combined, PerShard, Plan, through
+from xprof_frames.core.running.runner import Combined, PerShard, Plan, through, together
 from xprof_frames.core.shard import Shard
 
 DEVICE = ["run", "host", "device"]
@@ -99,8 +99,9 @@ def _numbered(edges: pl.DataFrame) -> pl.DataFrame:
     return found.filter(pl.col("from_point") < pl.col("to_point")).sort("to_point", "from_point")
 
 
-def _joined(edges: pl.DataFrame, met: pl.DataFrame, savings: pl.DataFrame | None) -> pl.DataFrame:
+def _joined(given: dict[str, pl.DataFrame], savings: pl.DataFrame | None) -> pl.DataFrame:
     """The edges of all hosts as one graph on one clock, each with its `saved_share`."""
+    edges, met = given["edges"], given["met"]
     if savings is None:
         edges = edges.with_columns(saved_share=pl.lit(0.0))
     else:
@@ -124,9 +125,14 @@ def all_meetings(runs: frozenset[str] | None = None) -> Plan:
     return met
 
 
+def parts(runs: frozenset[str] | None) -> Plan:
+    """What `plan` asks of the shards."""
+    return together(edges=through(_Modelled(runs), PerShard(_edges)), met=all_meetings(runs))
+
+
 def plan(savings: pl.DataFrame | Plan | None = None, runs: frozenset[str] | None = None) -> Plan:
     """The edges, each after all that lead to it. `shift` is what was added to the times of a device's ops.
 
     With `runs`, others may get no edges or only some.
     """
-    return Combined(_joined, through(_Modelled(runs), PerShard(_edges)), all_meetings(runs), savings)
+    return Combined(_joined, parts(runs), savings)

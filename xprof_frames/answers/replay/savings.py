@@ -1,16 +1,13 @@
 """What each edge saves when the ops that a filter left get faster."""
 
 import math
-from dataclasses import replace
 
-import numpy as np
 import polars as pl
 
 from xprof_frames import intervals
 from xprof_frames.answers.replay import graph
 from xprof_frames.answers.replay.side_work import side_work
 from xprof_frames.core import devices
-from xprof_frames.core.host import Memory
 from xprof_frames.core.shard import Shard
 from xprof_frames.tables.ops import ops
 
@@ -75,10 +72,7 @@ def of_ops(shard: Shard, chosen: tuple[tuple[str, int | None, str, float], ...])
     keys = {"run": pl.String, "program_id": pl.UInt64, "name": pl.String}
     parts = pl.DataFrame(chosen, {**keys, "part": pl.Float64}, orient="row")
     known = ops.facts(shard, *keys).with_row_index("op").join(parts, on=list(keys), nulls_equal=True)
-    is_chosen = np.zeros(len(shard.space.events.metadata), bool)
-    is_chosen[ops.timed(shard).join(known, on="op", how="semi")["event_id"].to_numpy()] = True
-    masks = np.split(is_chosen, shard.event_bounds[1:])
-    hosts = tuple(replace(host, kept=mask) for host, mask in zip(shard.hosts, masks, strict=False))
-    saved = savings(replace(shard, hosts=hosts, is_filtered=True, filtered_memory=Memory()), math.inf)
+    ran = ops.timed(shard).join(known, on="op", how="semi")
+    saved = savings(shard.with_only(ran["event_id"].to_numpy()), math.inf)
     saved = saved.join(parts.group_by("run").agg(pl.first("part")), on="run", maintain_order="left")
     return saved.with_columns(pl.col("saved_share") * pl.col("part")).drop("part")

@@ -86,6 +86,7 @@ def _per_run(found: pl.DataFrame) -> pl.DataFrame:
             pl.col("source").first(),
             steps=pl.col("step").n_unique(),
             steady_steps=steady,
+            devices=pl.struct("host", "device").n_unique(),
             device_steps=pl.col("weight").sum(),
             step_time_ps=periods.median(),
             mean_step_time_ps=periods.mean(),

@@ -202,4 +202,4 @@ def _key(plan: Any) -> tuple[Any, ...]:
         return Combined, plan.combine, *map(_key, plan.inputs)
     if isinstance(plan, list | tuple):
         return type(plan), *map(_key, plan)
-    return type(plan), plan if isinstance(plan, str | int) else id(plan)
+    return type(plan), plan if isinstance(plan, str | int | frozenset) else id(plan)

@@ -51,29 +51,33 @@ def dense_ragged_dot(program: Program) -> Iterator[Match]:
 
 
 def misaligned_matmul(program: Program) -> Iterator[Match]:
-    """A large dimension of a product does not fit a GPU's fast kernels, or a TPU's tiles."""
+    """A large dimension of a weight does not fit a GPU's fast kernels, or a TPU's tiles.
+
+    Those of the data, such as an image's 197 patches, are seldom the user's to choose.
+    """
+    arguments = (each.shape for each in program.module.entry.instructions if each.opcode == "parameter")
+    of_weights = {size for shape in arguments for each in shape.arrays if each.rank > 1 for size in each.dims}
     for op, (product, *_) in program.products.items():
-        if "conv" in product.opcode + product.proto.custom_call_target and "T(" not in product.shape.tiling:
+        is_tiled = "T(" in op.shape.arrays[0].tiling if op.shape.arrays else False
+        if "conv" in product.opcode + product.proto.custom_call_target and not is_tiled:
             continue
-        for shape in (
-            product.shape.arrays[0],
-            *(flow.source(each).shape.arrays[0] for each in product.operands[:2]),
-        ):
-            size = shape.dims[shape.layout[0] if shape.layout else -1] if shape.rank > 1 else 0
+        arrays = [each.shape.arrays[0] for each in (product, *product.operands[:2]) if each.shape.arrays]
+        matrices = {size for shape in arrays if sum(n > 1 for n in shape.dims) == 2 for size in shape.dims}
+        for shape in (each for each in arrays if each.rank > 1):
+            size = shape.dims[shape.layout[0] if shape.layout else -1]
             padded = -(-size // _PADDED_TO) * _PADDED_TO
-            if size <= _PADDED_TO:
+            if size <= _PADDED_TO or size not in of_weights & matrices:
                 continue
-            if "T(" in op.shape.arrays[0].tiling + shape.tiling:
-                if size % _TPU_LANES:
-                    seen = f"A product's dimension of {size:,} is padded to tiles of {_TPU_LANES}, in {text(shape)}"
-                    advice = f"Choose {padded - _TPU_LANES:,}, or {padded:,}, which costs no more."
-                    yield Match(product, seen, advice, {op: After(size / padded)})
-                    break
-            elif size * min(shape.element_bits, 16) % (8 * _GPU_BYTES):
+            if is_tiled and size % _TPU_LANES:
+                seen = (
+                    f"A product's dimension of {size:,} is padded to tiles of {_TPU_LANES}, in {text(shape)}"
+                )
+                advice = f"Choose {padded - _TPU_LANES:,}, or {padded:,}, which costs no more."
+                yield Match(product, seen, advice, {op: After(size / padded)})
+            elif not is_tiled and size * min(shape.element_bits, 16) % (8 * _GPU_BYTES):
                 seen = f"A product has a dimension of {size:,}, which fast kernels cannot take"
                 advice = f"Pad it to {padded:,}, and mask or slice off the extra part."
                 yield Match(product, seen, advice, {op: After(1, _GOOD_EFFICIENCY)})
-                break
 
 
 def wide_matmul(program: Program) -> Iterator[Match]:
