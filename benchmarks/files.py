@@ -1,11 +1,15 @@
 """The seeded profiles that the benchmarks read. Each is made once, alone in its folder under build/."""
 
+import gzip
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).parent.parent / "build" / "benchmark"
+# The project's H100 captures, a folder each. Most are too large for the repository.
+CAPTURES = Path(os.environ.get("CAPTURES", FOLDER.parents[2] / "shared" / "h100"))
 SHAPES = {
     "tpu": "TPU, many events",
     "metadata": "TPU, heavy metadata and HLO",
@@ -27,12 +31,24 @@ def profile(shape, scale=1):
     path = FOLDER / f"{shape}-{scale}" / "host0.xplane.pb"
     if not path.exists():
         subprocess.run([sys.executable, "-m", __name__, shape, str(scale), path], check=True)
+    return _alone_and_cached(path)
+
+
+def _alone_and_cached(path):
     for cache in set(path.parent.iterdir()) - {path}:  # XProf would reuse these
         cache.unlink()
     with path.open("rb") as file:  # into the page cache, so that nobody is timed on the disk
         while file.read(1 << 20):
             pass
     return path
+
+
+def capture(name, times=1):
+    """A real capture, unpacked and repeated so many times."""
+    path = FOLDER / f"{name}-{times}" / "host0.xplane.pb"
+    if not path.exists():
+        subprocess.run([sys.executable, "-m", __name__, name, str(times), path], check=True)
+    return _alone_and_cached(path)
 
 
 def logs_of(name):
@@ -86,6 +102,7 @@ def _hosts(name):
 
 def _content(shape, scale):
     from tools.builder import metadata_plane, space
+    from tools.repeating import repeated
     from tools.synthetic_other import gpu_profile, python_stacks_profile
     from tools.synthetic_tpu import Job
 
@@ -113,6 +130,8 @@ def _content(shape, scale):
             ]
             text = "HloModule chain\nENTRY main {\nv0 = f32[64,64] parameter(0)\n" + "\n".join(lines) + "\n}"
             return space([metadata_plane("chain", 1, text)], "host0", 0)
+        case _:
+            return repeated(gzip.decompress((CAPTURES / shape / "host0.xplane.pb.gz").read_bytes()), scale)
 
 
 if __name__ == "__main__":

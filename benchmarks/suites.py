@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.diagnosis import diagnosis
-from benchmarks.files import FOLDER, SHAPES, logs_of, profile, small_hosts, small_runs, store
+from benchmarks.files import FOLDER, SHAPES, profile, small_hosts, small_runs, store
 from benchmarks.json_traces import json_traces
 from benchmarks.measure import (
     OURS,
@@ -24,8 +24,8 @@ from benchmarks.measure import (
     row,
 )
 from benchmarks.predictions import predictions, replay
+from benchmarks.targets import BIN, targets
 
-BIN = Path(sys.executable).parent
 LOADED = f"{OURS}; p = xf.read(file)"
 OP_METRICS = "assert xf.read(file).op_metrics().height"
 QUICK = 5 * REPEATS  # what takes under a second is noisier, and cheap to repeat
@@ -115,41 +115,6 @@ def small_files():
         ours = next(iter(found.values()))
         for name, usage in found.items():
             row(title if usage is ours else "", name, usage, ratio(usage, ours))
-
-
-def targets():
-    """The ratios that the project holds itself to. Both sides of each take turns in one run."""
-    converting = functools.partial(
-        of_code,
-        "assert (xf.convert(logs, folder + '/store')['status'] == 'converted').all()",
-        f"{OURS}; import xprof_frames.store.updating",
-    )
-    ours, peer, _ = _on_small_files(small_runs).values()
-    found = medians(
-        {
-            "ours": _on(OP_METRICS),
-            "peer": functools.partial(_xprof_rs, "tpu"),
-            "command": lambda: of_command(BIN / "xprof-frames", "ops", profile("tpu"))[0],
-            "db": _on("xf.read(file).op_metrics_db()", setup=f"{OURS}; xf.example().op_metrics_db()"),
-            "ours, small": ours,
-            "peer, small": peer,
-            "many": lambda: converting(logs=logs_of("64 small")),
-            "one": lambda: converting(logs=logs_of("the same in one")),
-        },
-        2 * REPEATS + 1,
-    )
-    found["file"] = Usage(0, profile("tpu").stat().st_size, 0)
-    header("work", "ours", "against", "ratio", "target")
-    for title, name, base, field, target in [
-        ("3M events, file to `op_metrics()`, against `xprof-rs get_hlo_stats`", "ours", "peer", "seconds", 0.5),
-        ("the same, the whole command", "command", "peer", "seconds", 1.4),
-        ("its peak memory above the imports, against the file", "ours", "file", "peak_bytes", 1.5),
-        ("`op_metrics_db()` against `op_metrics()`", "db", "ours", "seconds", 1.5),
-        ("64 files of 160 KB to op metrics, against 64 calls of xprof-rs", "ours, small", "peer, small", "seconds", 0.5),
-        ("`convert` of those, against the same events in one file", "many", "one", "seconds", 4),
-    ]:  # fmt: skip
-        against = _megabytes(profile("tpu")) if base == "file" else found[base]
-        row(title, found[name], against, ratio(found[name], found[base], field), f"{target}×")
 
 
 def command():

@@ -29,15 +29,18 @@ LEAST_SHARE = 0.05  # of the time. Less is not worth a word.
 _TIME, _TOTAL = pl.col("time_ps"), pl.col("total_time_ps")
 
 
+def _looping(of_steps: pl.DataFrame) -> frozenset[str]:
+    return frozenset(of_steps.filter(HAS_STEADY_LOOP)["run"])
+
+
 def described(plan: Plan) -> Plan:
     """The plan, on the steady steps of each run that has a loop, and on all of any other run."""
 
-    def on_steady_steps(of_steps: pl.DataFrame) -> Plan:
-        looping = frozenset(of_steps.filter(HAS_STEADY_LOOP)["run"])
+    def on_steady_steps(looping: frozenset[str]) -> Plan:
         viewed: Plan = through(steady.View(looping), plan) if looping else plan
         return viewed
 
-    return After(steps.per_run(), on_steady_steps)
+    return After(Combined(_looping, steps.per_run()), on_steady_steps)
 
 
 def _idle_times(shard: Shard) -> pl.DataFrame:
