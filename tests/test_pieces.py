@@ -6,6 +6,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import xprof_frames as xf
+from tests import spaces
+from xprof_frames.formats import line_pieces, scanner
 from xprof_frames.formats.space import Space
 from xprof_frames.support import arrays
 
@@ -33,3 +35,18 @@ def test_answers_do_not_depend_on_the_pieces(sample, monkeypatch):
     monkeypatch.setattr(Space, "batches", lambda space, lines, size=0: batches(space, lines, 2))
     for expected, found in zip(whole, results(), strict=True):
         assert_frame_equal(found, expected, rel_tol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "decoy", [b"", b"\x22\x02\x08\x01" * 100], ids=["plain", "with a stat that looks like events"]
+)
+def test_a_long_line_is_scanned_in_pieces(decoy, monkeypatch):
+    events = [spaces.event(f"e{n % 7}", 10 * n, 5, n=n, blob=decoy or b"x") for n in range(3000)]
+    data = spaces.space(spaces.plane("/host:CPU", {"short": events[:3], "long": events}, timestamp_ns=5))
+    whole, cuts = xf.read(data), []
+    monkeypatch.setattr(scanner, "_TASK_BYTES", 1)
+    monkeypatch.setattr(
+        line_pieces, "joined", lambda *given, joined=line_pieces.joined: cuts.append(1) or joined(*given)
+    )
+    spaces.assert_same(xf.read(data), whole, ["events", "lines", "stats"])
+    assert bool(cuts) != bool(decoy)

@@ -44,8 +44,8 @@ class Gpu(XlaCommunication, GpuPeaks):
         return loops(shard, definitions)
 
     def module_events(self, shard: Shard) -> pl.DataFrame:
-        kernels = event_data.spans(shard, _ops(shard).executions["event_id"].to_numpy())
-        return xla.with_module_runs(shard, kernels, _started_ops)
+        launched = event_data.by_launch(shard, _ops(shard).executions["event_id"].to_numpy())
+        return xla.with_module_runs(shard, launched.drop("longest_ps"), _started_ops)
 
     def xprof_spans(self, shard: Shard, complete: bool) -> pl.DataFrame:
         def by_offset(shard: Shard, rows: Rows) -> tuple[Array, Array]:

@@ -10,6 +10,8 @@ import polars as pl
 
 from xprof_frames.core import event_data
 from xprof_frames.core.shard import Shard
+from xprof_frames.support.arrays import ranges
+from xprof_frames.support.frames import computed
 
 GRAPH, NODE_ID = "command_buffer", "cuda_graph_node_id"
 _CONTEXT = 16  # kernels on either side of a graph: enough to pass the helper kernels of a few library calls
@@ -54,10 +56,19 @@ def in_launch_order(shard: Shard, sites: pl.DataFrame, ran: pl.DataFrame) -> pl.
 def _examples(kernels: pl.DataFrame) -> pl.DataFrame:
     """The `first` row and `size` of the launches to lay out: for each `node`, the earliest of its fullest."""
     in_graphs = kernels.lazy().with_row_index().filter("in_graph")
-    launches = in_graphs.group_by("launch").agg(first=pl.col("index").min(), size=pl.len().cast(pl.Int64))
-    ranked = launches.sort(-pl.col("size"), "launch").with_row_index("rank")
+    launches = in_graphs.group_by("launch").agg(
+        first=pl.min("index"), size=pl.len().cast(pl.Int64), nodes=pl.col("node").hash().sum()
+    )
+    # A trace has a few graphs, many times each.
+    distinct = computed(
+        launches.sort(-pl.col("size"), "launch").unique("nodes", keep="first", maintain_order=True)
+    )
+    ranked = distinct.lazy().with_row_index("rank")
+    in_graphs = kernels[["launch", "node"]][
+        ranges(*(distinct[name].to_numpy() for name in ("first", "size")))
+    ].lazy()
     chosen = in_graphs.join(ranked, on="launch").group_by("node").agg(pl.col("rank").min())
-    return chosen.join(ranked, on="rank").group_by("first", "size").agg("node").collect()
+    return chosen.join(ranked, on="rank").group_by("first", "size").agg("node").pipe(computed)
 
 
 def places(shard: Shard, sites: pl.DataFrame, kernels: pl.DataFrame) -> pl.DataFrame:

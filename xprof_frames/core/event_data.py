@@ -11,7 +11,7 @@ from xprof_frames.core.schema import DType
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.formats import load
 from xprof_frames.intervals import sweep
-from xprof_frames.support.arrays import TIME_MAX, Array, Rows, in_threads, row_count, row_numbers
+from xprof_frames.support.arrays import TIME_MAX, Array, Rows, in_threads, row_count, row_numbers, run_starts
 from xprof_frames.support.frames import having
 
 
@@ -108,6 +108,24 @@ def spans(shard: Shard, rows: Array, *, device_clock: bool = False) -> pl.DataFr
         "end_ps": starts + durations,
     }
     return pl.DataFrame(columns).hstack(places)
+
+
+def by_launch(shard: Shard, kernels: Array) -> pl.DataFrame:
+    """`spans`, with one row for the kernels that follow each other on a stream and have one launch.
+
+    A graph has hundreds. A row has the id of the first, the number of `events`, and their `longest_ps`.
+    """
+    ids = own_stat(shard, "correlation_id", kernels)
+    is_apart = (kernels - np.arange(len(kernels))) + np.cumsum(ids.is_null().to_numpy())
+    programs = stat_columns.fingerprints(shard.space.event_stats, ["hlo_module", "program_id"], kernels)
+    firsts = run_starts(ids.fill_null(0).to_numpy(), is_apart, shard.space.line_of(kernels), *programs)
+    starts, durations = layout.own_times(shard, kernels)
+    return spans(shard, kernels[firsts]).with_columns(
+        start_ps=np.minimum.reduceat(starts, firsts),
+        end_ps=np.maximum.reduceat(starts + durations, firsts),
+        longest_ps=np.maximum.reduceat(durations, firsts),
+        events=np.diff(firsts, append=len(kernels)),
+    )
 
 
 def recorded_starts(shard: Shard, event_ids: pl.Series) -> pl.Series:

@@ -122,19 +122,20 @@ def _main_modules(shard: Shard) -> Array:
     return np.asarray(rows[~shard.space.events.aggregated[rows]])
 
 
-def _by_correlation(shard: Shard) -> pl.DataFrame:
-    """Links from launches to kernels. Those of a graph stand in a row with one id, and are paired as one."""
+@remembered
+def _by_correlation(shard: Shard) -> tuple[Array, Array, Array]:
+    """Launches, and the first and the number of the kernels that each has in a row, as a graph has."""
+    if "correlation_id" not in shard.space.event_stats:
+        return np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.int64)
     launches, kernels = _sides(shard, "correlation_id")
     ids = event_data.own_stat(shard, "correlation_id", kernels).fill_null(0).to_numpy()
-    firsts = run_starts(ids, shard.space.line_of(kernels))
+    firsts = run_starts(ids, kernels - np.arange(len(kernels)), shard.space.line_of(kernels))
     pairs = _pair(
         "launch", *(_keyed(shard, rows, id="correlation_id") for rows in (launches, kernels[firsts]))
     )
-    paired = np.searchsorted(kernels[firsts], pairs["to_event_id"].to_numpy())
-    counts = np.diff(firsts, append=len(kernels))[paired]
-    causes = np.repeat(pairs["from_event_id"].to_numpy(), counts)
-    found = pl.DataFrame({"from_event_id": causes, "to_event_id": kernels[ranges(firsts[paired], counts)]})
-    return found.select(pl.lit("launch", KIND).alias("kind"), pl.all())
+    paired = pairs["to_event_id"].to_numpy()
+    counts = np.diff(firsts, append=len(kernels))[np.searchsorted(kernels[firsts], paired)]
+    return pairs["from_event_id"].to_numpy(), paired, counts
 
 
 def numbered_runs(shard: Shard) -> pl.Series:
@@ -144,25 +145,53 @@ def numbered_runs(shard: Shard) -> pl.Series:
 
 
 @remembered
-def links(shard: Shard) -> pl.DataFrame:
-    """Every link, as `kind`, `from_event_id` and `to_event_id`. An event has at most one cause."""
+def _other_links(shard: Shard) -> pl.DataFrame:
+    """The links that are not from a launch to a kernel, the first for each event."""
     stats, parts = shard.space.event_stats, [_SCHEMA.to_frame()]
-    if "correlation_id" in stats:
-        parts.append(_by_correlation(shard))
     if "_c" in stats:
         parts.append(_pair("context", _contexts(shard, "_p"), _contexts(shard, "_c")))
     if "run_id" in stats:
         parts += [*_by_run_id(shard), completions(shard)]
     pairs = pl.concat(parts)
-    first = np.full(len(shard.space.events), -1, np.int32)
-    first[pairs["to_event_id"].to_numpy()[::-1]] = np.arange(pairs.height, dtype=np.int32)[::-1]
-    return pairs[first[first >= 0]]
+    effects, firsts = np.unique(pairs["to_event_id"].to_numpy(), return_index=True)
+    return pairs[firsts[_launch_of(shard, effects) < 0]]
 
 
-def causes(shard: Shard) -> Array:
-    """Per event, the event that caused it, or -1."""
-    result = np.full(len(shard.space.events), -1, np.int32)
-    result[links(shard)["to_event_id"].to_numpy()] = links(shard)["from_event_id"].to_numpy()
+def _launch_of(shard: Shard, rows: Array) -> Array:
+    """For each of these events that is a launched kernel, its launch; else -1."""
+    launches, firsts, counts = _by_correlation(shard)
+    if not len(launches):
+        return np.full(len(rows), -1)
+    order = np.argsort(firsts)
+    before = order[np.searchsorted(firsts[order], rows, "right") - 1]
+    return np.where((firsts[before] <= rows) & (rows < (firsts + counts)[before]), launches[before], -1)
+
+
+@remembered
+def links(shard: Shard, with_all_kernels: bool) -> pl.DataFrame:
+    """Every link, as `kind`, `from_event_id` and `to_event_id`. An event has at most one cause.
+
+    Without `with_all_kernels`, only the first of a launch's kernels in a row has one.
+    """
+    launches, firsts, counts = _by_correlation(shard)
+    if not len(launches):
+        return _other_links(shard)
+    counts = counts if with_all_kernels else np.ones_like(counts)
+    kernels = pl.DataFrame(
+        {"from_event_id": np.repeat(launches, counts), "to_event_id": ranges(firsts, counts)}
+    )
+    return pl.concat(
+        [kernels.select(pl.lit("launch", KIND).alias("kind"), pl.all()), _other_links(shard)]
+    ).sort("to_event_id")
+
+
+def causes(shard: Shard, rows: Array) -> Array:
+    """The event that caused each of these, or -1."""
+    others, result = _other_links(shard), _launch_of(shard, rows)
+    if others.height:
+        effects = others["to_event_id"].to_numpy()
+        places = np.searchsorted(effects, rows).clip(0, len(effects) - 1)
+        result = np.where(effects[places] == rows, others["from_event_id"].to_numpy()[places], result)
     return result
 
 
@@ -204,15 +233,9 @@ def led_by(shard: Shard, marked: Array) -> tuple[Array, Array]:
     An event stems from its parent on a thread, and from the cause of its link.
     """
     children, holders = _thread_parents(shard)
-    causes, effects = (links(shard)[name].to_numpy() for name in ("from_event_id", "to_event_id"))
+    causes, effects = (_other_links(shard)[name].to_numpy() for name in ("from_event_id", "to_event_id"))
     # Kernels cause nothing, and other device events mostly have no link. Both are left out of the search.
-    is_kernel = (links(shard)["kind"] == "launch").to_numpy()
-    launched, kernels, causes, effects = (
-        causes[is_kernel],
-        effects[is_kernel],
-        causes[~is_kernel],
-        effects[~is_kernel],
-    )
+    launched, firsts, counts = _by_correlation(shard)
     takes_part = np.zeros(len(shard.space.events), bool)
     for others in (children, holders, causes, effects, marked, launched):
         takes_part[others] = True
@@ -231,9 +254,12 @@ def led_by(shard: Shard, marked: Array) -> tuple[Array, Array]:
     for parents in (nested, linked):
         via = sweep.nearest_marked(parents, found >= 0)
         found = np.where(via < 0, -1, found[via])
-    is_free = ~takes_part[kernels]
-    led, found = np.append(rows, kernels[is_free]), np.append(found, found[position[launched[is_free]]])
-    return led[found >= 0], rows[found[found >= 0]]
+    origins = found[position[launched]]
+    kernels = ranges(firsts[origins >= 0], counts[origins >= 0])
+    of_kernels, is_free = np.repeat(rows[origins[origins >= 0]], counts[origins >= 0]), ~takes_part[kernels]
+    if not is_free.all():
+        kernels, of_kernels = kernels[is_free], of_kernels[is_free]
+    return np.append(rows[found >= 0], kernels), np.append(rows[found[found >= 0]], of_kernels)
 
 
 def nearest_cause(shard: Shard, marked: Array) -> Array:

@@ -146,12 +146,14 @@ _MOVED = [
 
 def _exposed(shard: Shard) -> pl.DataFrame:
     """The exposed time and the bytes of each collective and copy."""
-    if not transfers.moving_ops(shard).height:
+    if not transfers.moving_ops(shard, False).height:
         sums = dict.fromkeys(["exposed_ps", "moved_bytes", "transfers"], pl.Float64)
         texts = dict.fromkeys(["name", "kind", "direction"], pl.String)
         moves = pl.DataFrame(schema={"run": pl.String, "program_id": pl.UInt64, **texts, **sums})
     else:
-        moves = device_keys.labelled(shard, copy_sizes.sized(shard), "is_helper").filter(~pl.col("is_helper"))
+        moves = device_keys.labelled(shard, copy_sizes.sized(shard, False), "is_helper").filter(
+            ~pl.col("is_helper")
+        )
         moves = moves.with_columns(
             pl.col("exposed_ps").cast(pl.Float64),
             moved_bytes=pl.col("payload_bytes").cast(pl.Float64),
@@ -168,7 +170,9 @@ def _op_shares(costs: pl.DataFrame, exposed: pl.DataFrame, counted: pl.DataFrame
         pl.when(activity=name).then(f"exposed_{name}_ps") for name in ("collective", "copy")
     ).fill_null(pl.col("compute_ps"))
     of_name = (time / time.sum().over(*OP, activity)).fill_nan(1)
-    weight = pl.when(activity == "compute").then(time).otherwise(pl.col("exposed_ps").fill_null(0) * of_name)
+    # The fills around a GPU's kernels are not among the transfers.
+    exposure = pl.coalesce(pl.col("exposed_ps") * of_name, pl.when(core_type="GPU").then(time), 0)
+    weight = pl.when(activity == "compute").then(time).otherwise(exposure)
     return computed(
         costs.lazy()
         .filter(~is_helper(), ops.ON_DEVICE | ~ops.ON_DEVICE.any().over("run"))

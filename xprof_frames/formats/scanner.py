@@ -1,5 +1,6 @@
 """The fast reader: drives the C scanner on threads, and resolves the ids that it reports."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.formats import _native, reshape, wire
+from xprof_frames.formats import _native, line_pieces, reshape, wire
 from xprof_frames.formats.decoding import (
     MalformedError,
     TextDecoder,
@@ -166,7 +167,7 @@ class _Scanner:
     def space(self) -> Space:
         planes = self.section(_PLANES, self.planes)
         entries = self.section(_EVENT_METADATA, self.entries)
-        lines = self.section(_LINES, self.lines)
+        lines = self.scanned_lines()
         numbers = ["events", "id", "display_id", "timestamp_ns", "duration_ps"]
         notes = _notes(self.data, self.notes, self.decoder)
         stat_metadata = {
@@ -195,6 +196,19 @@ class _Scanner:
             **notes,
             problems=self.decoder.problems(),
         )
+
+    def scanned_lines(self) -> _Section:
+        size = max(
+            _TASK_BYTES, int((self.lines[:, 2] - self.lines[:, 1]).sum()) // (4 * pl.thread_pool_size())
+        )
+        pieces, owners = line_pieces.cut(
+            self.lines, size, lambda *span: _blobs(self.line_data, np.array([span]))[0]
+        )
+        if len(pieces) > len(self.lines):
+            with contextlib.suppress(ValueError):  # A cut was no field's start, or the line is damaged.
+                scanned = self.section(_LINES, pieces)
+                return replace(scanned, headers=line_pieces.joined(scanned.headers, owners))
+        return self.section(_LINES, self.lines)
 
     def metadata(self, entries: _Section, missing: Array) -> pl.DataFrame:
         count = len(self.entries)

@@ -14,9 +14,12 @@ from xprof_frames.tables.timeline import states
 
 
 @per_filter
-def measured(shard: Shard) -> pl.DataFrame:
+def measured(shard: Shard, with_fills: bool) -> pl.DataFrame:
     """The transfers with their sizes, `step`, and `exposed_ps`: the time that other work did not hide."""
-    found, is_copy = transfers.described(shard, transfers.transfers(shard)), pl.col("activity") == "copy"
+    found, is_copy = (
+        transfers.described(shard, transfers.transfers(shard, with_fills)),
+        pl.col("activity") == "copy",
+    )
     by_collectives = pl.when(is_copy).then(states.covered(shard, found, "collective")).otherwise(0)
     return found.with_columns(
         step_marks.step_column(shard, found["event_id"]),
@@ -31,7 +34,7 @@ def _with_barriers(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
         return found.with_columns(barrier_ps=pl.lit(None, pl.Int64))
     barriers = barriers.with_columns(devices.keys_of(shard, barriers))
     # Take all collectives: if a filter hid one, its barrier would go to a later one.
-    after = transfers.transfers(shard.whole).filter(activity="collective")
+    after = transfers.transfers(shard.whole, False).filter(activity="collective")
     start = event_data.recorded_starts(shard, after["event_id"])
     after = after.select("device_key", "event_id", start_ps=start, end_ps=start + pl.col("duration_ps"))
     # A barrier inside a collective is part of that one's own wait.
@@ -55,7 +58,7 @@ def collectives(shard: Shard) -> pl.DataFrame:
 
     A SparseCore's work for a collective of its TensorCore does not count as another collective.
     """
-    moved = devices.described(shard, measured(shard), "is_helper", "leader_key")
+    moved = devices.described(shard, measured(shard, False), "is_helper", "leader_key")
     own = (
         having(moved, came_ps=event_data.recorded_starts(shard, moved["event_id"]))
         .lazy()

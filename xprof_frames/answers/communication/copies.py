@@ -42,7 +42,7 @@ _SUMS = [
 
 
 def _sums(shard: Shard, keys: tuple[str, ...]) -> pl.DataFrame:
-    found = devices.labelled(shard, copy_sizes.sized(shard).filter(activity="copy"))
+    found = devices.labelled(shard, copy_sizes.sized(shard, True).filter(activity="copy"))
     has_rate = pl.col("bytes_per_s").is_not_null()
     return (
         found.with_columns(

@@ -21,12 +21,12 @@ _KERNELS = {
 }
 
 
-def _of_kernels(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
+def _of_kernels(shard: Shard, found: pl.DataFrame, with_fills: bool) -> pl.DataFrame:
     """The direction and size that the kernels of each GPU copy record, by the copy's `event_id`.
 
     Each is null unless all of the copy's kernels record it.
     """
-    ran = transfers.moving_ops(shard).filter(_IS_COPY)
+    ran = transfers.moving_ops(shard, with_fills).filter(_IS_COPY)
     ran = ran.filter(pl.col("device_key").is_in(found.filter(core_type="GPU")["device_key"].implode()))
     ran = event_data.with_stats(
         shard, ran, memcpy_details=pl.String, memset_details=pl.String, Memset_details=pl.String
@@ -60,9 +60,9 @@ def _of_kernels(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
 
 
 @per_filter
-def sized(shard: Shard) -> pl.DataFrame:
+def sized(shard: Shard, with_fills: bool) -> pl.DataFrame:
     """`arrivals.measured` with `direction`, the `payload_bytes` of copies, and `bytes_per_s`."""
-    found = arrivals.measured(shard)
+    found = arrivals.measured(shard, with_fills)
     moved = found.filter(_IS_COPY)
     texts = moved["long_name"].drop_nulls().unique()
     schema = pl.Schema({"long_name": pl.String, "direction": pl.String, "text_bytes": pl.Int64})
@@ -70,13 +70,15 @@ def sized(shard: Shard) -> pl.DataFrame:
     # A GPU's other memory spaces are parts of its main memory.
     direction = pl.when(core_type="GPU", direction="on_chip").then(pl.lit("on_device")).otherwise("direction")
     # One end of an async op lasts far less than its transfer. A GPU's kernel is the transfer itself.
-    unpaired = transfers.moving_ops(shard).join(transfers.async_pairs(shard), on="event_id", how="anti")
+    unpaired = transfers.moving_ops(shard, with_fills).join(
+        transfers.async_pairs(shard), on="event_id", how="anti"
+    )
     ends = unpaired.filter(pl.col("long_name").str.contains(r" ([\w-]+-(start|done)|send|recv)\("))
     is_whole = (pl.col("core_type") == "GPU") | ~pl.col("event_id").is_in(ends["event_id"].implode())
     time = pl.col("duration_ps")
     return (
         found.join(from_text, on="long_name", how="left", maintain_order="left")
-        .join(_of_kernels(shard, moved), on="event_id", how="left", maintain_order="left")
+        .join(_of_kernels(shard, moved, with_fills), on="event_id", how="left", maintain_order="left")
         .with_columns(
             direction=pl.when(_IS_COPY).then(pl.coalesce("kernel_direction", direction)),
             payload_bytes=pl.when(_IS_COPY)

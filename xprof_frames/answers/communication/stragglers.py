@@ -33,17 +33,13 @@ STRAGGLERS = Table(
     is_straggler=flag(
         "Late more often than chance, and by enough to matter; null if the trace is too short."
     ),
-    verdict=text(
-        "`straggler`, `too few to tell`, `within chance`, `not clearly late` or `too small to matter`."
-    ),
+    verdict=text("`straggler`, `too few to tell`, `within chance` or `too small to matter`."),
     lost_share=real(
         "The share of the time by which it was later than chance explains, without one-offs; null with "
         "under three trials."
     ),
 )
 FALSE_ALARMS = 0.05  # the chance of naming anybody in a run in which all are alike
-# A straggler's odds of being late are so many times those of chance. A long run proves even a slight leaning.
-LEAST_ODDS = 10
 LEAST_LOST_SHARE = 0.02
 _ONE_OFFS = 2  # so many of the longest delays count only as much as the next one
 _ARRIVALS = ["run", "host", "device", "meeting", "group", "turn", "at", "start", "end", "stalled_ps"]
@@ -145,15 +141,19 @@ def _evidence(compared: pl.LazyFrame, who: list[str]) -> pl.LazyFrame:
     delay, chance, weight = pl.col("delay"), pl.col("chance"), pl.col("weight")
     # The groups of a mesh's axes wait at the same time, so their delays do not add up.
     turns = (
-        compared.with_columns(of_group=delay.sum().over(*who, "turn", "group"))
+        compared.with_columns(
+            of_group=delay.sum().over(*who, "turn", "group"),
+            share=delay * pl.col("is_late"),
+            chance=delay * chance,
+        )
         .group_by(*who, "turn")
         .agg(
             pl.col("start").min(),
             pl.col("end").max(),
-            delay=pl.max("of_group"),
-            share=delay.filter("is_late").sum() / delay.sum(),
-            chance=(delay * chance).sum() / delay.sum(),
+            pl.sum("share", "chance", "delay"),
+            pl.max("of_group"),
         )
+        .with_columns(pl.col("share", "chance") / delay, delay="of_group")
     )
     longest = delay.filter(delay > 0).top_k(_ONE_OFFS + 1).min().over(who)
     share, chance = ((weight * pl.col(name).fill_nan(0)).sum() / weight.sum() for name in ("share", "chance"))
@@ -184,8 +184,6 @@ def _verdicts(evidence: pl.LazyFrame) -> pl.LazyFrame:
         .then(pl.lit("too few to tell"))
         .when(may_be_chance)
         .then(pl.lit("within chance"))
-        .when(share * (1 - chance) < LEAST_ODDS * chance * (1 - share))
-        .then(pl.lit("not clearly late"))
         .when(lost < LEAST_LOST_SHARE)
         .then(pl.lit("too small to matter"))
         .otherwise(pl.lit("straggler"))

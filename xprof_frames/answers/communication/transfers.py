@@ -59,7 +59,7 @@ _KEYS = ["run", "host", "event_id"]
 
 def _part(shard: Shard, meetings_of: Callable[[frozenset[str]], pl.DataFrame]) -> lazy.Part:
     """A shard's transfers. Sizes and meetings are computed only if a query asks for their columns."""
-    found = devices.labelled(shard, arrivals.measured(shard))
+    found = devices.labelled(shard, arrivals.measured(shard, True))
 
     @functools.cache
     def met() -> pl.DataFrame:
@@ -68,7 +68,7 @@ def _part(shard: Shard, meetings_of: Callable[[frozenset[str]], pl.DataFrame]) -
 
     def column(name: str, rows: Rows) -> pl.Series:
         if name in _OF_SIZES:
-            return lazy.part_of(copy_sizes.sized(shard)).column(name, rows)
+            return lazy.part_of(copy_sizes.sized(shard, True)).column(name, rows)
         return lazy.part_of(met() if name in _OF_MEETINGS else found).column(name, rows)
 
     return lazy.Part(slice(0, found.height), column)

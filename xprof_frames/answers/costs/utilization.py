@@ -18,7 +18,7 @@ from xprof_frames.core.running.runner import Combined, PerShard, Plan, summed
 from xprof_frames.core.schema import Table, conform, integer, real, text
 from xprof_frames.core.shard import Shard
 from xprof_frames.support.arrays import saturate
-from xprof_frames.tables.ops import ops, rates
+from xprof_frames.tables.ops import ops, rates, totals
 from xprof_frames.tables.timeline import step_windows
 
 UTILIZATION = Table(
@@ -94,6 +94,8 @@ def _per_definition(shard: Shard, split: Sequence[str], each_step: bool) -> pl.D
     found = ops.ops_of(shard, "device")
     ran = found.executions
     bases = _step_times(shard, each_step).group_by(_STEP).agg(pl.col("basis").min())
+    if not split:
+        return totals.by_class_of_step(shard, bases, "basis", _SPAN)
     keys = {key: key.removeprefix("by_") for key in (*_STEP, *split)}
     return (
         ran.lazy()

@@ -50,18 +50,8 @@ def _gaps(shard: Shard) -> pl.DataFrame:
     `shift` takes a time from the ops' clock to the host's.
     """
     idle = devices.described(shard, states.state(shard, "idle"), "host_key", "device", "is_helper")
-    resuming = ops.timed(shard).lazy().select("device_key", "event_id", "op", end_ps="start_ps")
-    resuming = resuming.join(idle.lazy(), on=["device_key", "end_ps"], how="semi")
-    gaps = computed(
-        idle.lazy()
-        .filter(pl.col("device").is_not_null(), ~pl.col("is_helper"))
-        .join(
-            resuming.unique(["device_key", "end_ps"], keep="first"),
-            on=["device_key", "end_ps"],
-            how="left",
-            maintain_order="left",
-        )
-    )
+    idle = idle.filter(pl.col("device").is_not_null(), ~pl.col("is_helper")).drop("device", "is_helper")
+    gaps = idle.hstack(ops.starting_at(shard, idle["device_key"], idle["end_ps"]))
     # A gap that ends in lost time, or in a transfer, has no op after it.
     with_op, after = pl.when(pl.col("event_id").is_not_null()), gaps["event_id"].fill_null(0)
     lead = with_op.then(pl.col("recorded_ps") - _END)

@@ -7,7 +7,8 @@ from xprof_frames.core import devices, layout
 from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.formats.space import Problem
 from xprof_frames.support.frames import computed
-from xprof_frames.tables.host import host_events
+from xprof_frames.tables.host import clocks, host_events
+from xprof_frames.tables.host.module_runs import SPAN
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.timeline import states
 
@@ -26,6 +27,22 @@ def _costs(shard: Shard) -> pl.DataFrame:
     """Per host, the `cost_ps` of recording its kernels and its busiest launching thread."""
     lines = host_events.calls(shard)["line"].unique().sort().to_numpy()
     rows = shard.kept_of(shard.space.rows_of(lines))
+    # What the host did before its first op, or after its last, held up none of them.
+    spans = devices.described(shard, ops.extents(shard), "host_key")
+    starts, offsets = (
+        layout.own_times(shard, rows)[0],
+        clocks.offsets(shard)["offset_ps"][spans["device_key"]].fill_null(0),
+    )
+    spans = shard.names.join(
+        spans.with_columns(pl.col("start_ps", "end_ps") + offsets).group_by("host_key").agg(SPAN),
+        on="host_key",
+        how="left",
+        maintain_order="left",
+    )
+    first, last = (
+        spans[name].fill_null(0).to_numpy()[shard.host_of(rows)] for name in ("start_ps", "end_ps")
+    )
+    rows = rows[(first <= starts) & (starts <= last)]
     is_python = shard.space.metadata["name"].str.starts_with("$")[shard.space.events.metadata[rows]]
     events = pl.LazyFrame(
         {"host_key": shard.host_of(rows), "line": shard.space.line_of(rows), "is_python": is_python}

@@ -116,7 +116,7 @@ def _along_cores(shard: Shard, starts: pl.DataFrame, gaps: pl.DataFrame, side: p
     blocked = awaited.select("device_key", start_ps="blocked_ps", end_ps="needed_ps")
     waiting = pl.concat([gaps.select(blocked.columns), blocked])
     # The start and done ops of a transfer take the core's own time.
-    moving = intervals.subtract(transfers.moving_ops(shard), waiting, "device_key")
+    moving = intervals.subtract(transfers.moving_ops(shard, True), waiting, "device_key")
     for activity in ("collective", "copy"):
         own = intervals.intersect(moving, states.state(shard, activity), "device_key")
         edges = intervals.covered(edges, own, "device_key").rename({"covered_ps": f"{activity}_ps"})

@@ -111,7 +111,9 @@ def side_work(shard: Shard) -> pl.DataFrame:
     The core stands still from `blocked_ps` to `needed_ps`, when it goes on with the result. `end_ps` is null
     for what ended unseen behind compute. A barrier has its `step` in place of an `event_id`.
     """
-    moved = transfers.transfers(shard).select("device_key", "event_id", "name", *_SPAN, cause="activity")
+    moved = transfers.transfers(shard, True).select(
+        "device_key", "event_id", "name", *_SPAN, cause="activity"
+    )
     moved = moved.join(transfers.async_pairs(shard), on="event_id", how="left")
     barriers = waits.between_programs(shard).filter("is_barrier")
     parts = [

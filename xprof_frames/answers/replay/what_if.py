@@ -1,6 +1,5 @@
 """The step time that a run would have after a change."""
 
-import math
 from collections.abc import Sequence
 from numbers import Real
 
@@ -37,6 +36,7 @@ WHAT_IF = Table(
 _WITHOUT = ("stragglers", "collectives", "copies", "host")
 _NOTABLE_UNKNOWN_SHARE = 0.01
 _NOTABLE_RARE_GAIN = 0.1  # of the median step
+_NEVER = -(2**62)
 _LENGTH, _LANE = pl.col("length_ps"), pl.col("lane")
 _NOTES = {
     "has_no_ops": "no device ran an op, so there is nothing to predict",
@@ -121,11 +121,17 @@ def _changed(edges: pl.DataFrame, without: Sequence[str]) -> pl.DataFrame:
 def _replayed(edges: pl.DataFrame) -> pl.Series:
     """When the target of each edge is reached. A point that nothing leads to keeps its time."""
     # Each point depends on earlier ones, so this is no query. There are far fewer edges than ops.
-    reached: dict[int, float] = {}
-    columns = (edges[name].to_list() for name in ("from_point", "to_point", "start_ps", "length_ps"))
-    for source, target, start, length in zip(*columns, strict=True):
-        reached[target] = max(reached.get(target, -math.inf), reached.get(source, start) + length)
-    return pl.Series([reached[each] for each in edges["to_point"]], dtype=pl.Int64)
+    sources, targets = edges["from_point"], edges["to_point"]
+    times = pl.repeat(_NEVER, targets[-1] + 1 if edges.height else 0, dtype=pl.Int64, eager=True).scatter(
+        sources, edges["start_ps"]
+    )
+    reached = times.scatter(targets, _NEVER).to_list()
+    for source, target, length in zip(
+        sources.to_list(), targets.to_list(), edges["length_ps"].to_list(), strict=True
+    ):
+        if (time := reached[source] + length) > reached[target]:
+            reached[target] = time
+    return pl.Series(reached, dtype=pl.Int64).gather(targets)
 
 
 def _periods(edges: pl.DataFrame, after: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:

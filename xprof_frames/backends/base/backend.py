@@ -114,7 +114,7 @@ class Backend:
         """The events that make up its module runs.
 
         The columns are those of `event_data.spans`, then `device`, `module`, `program_id`, and an
-        `execution` that the events of one run share.
+        `execution` that the events of one run share. A row may stand for several `events` in a row.
         """
         rows = layout.events_of(shard, self.core_type, "modules")
         if not len(rows):

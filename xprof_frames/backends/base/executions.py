@@ -88,7 +88,7 @@ def combine(parts: Sequence[Ops]) -> Ops:
     if len(parts) < 2:
         return parts[0] if parts else NO_OPS
     return Ops(
-        pl.concat([part.definitions for part in parts]),
+        pl.concat([part.definitions for part in parts], rechunk=True),
         _stacked([part.executions for part in parts], [part.definitions.height for part in parts]),
     )
 

@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import polars as pl
 
-from xprof_frames.core.host import Memory
+from xprof_frames.core.host import Memory, by_run
 from xprof_frames.core.shard import Shard, Shards
+from xprof_frames.support.arrays import in_threads
 from xprof_frames.support.errors import XprofFramesError, listing
 from xprof_frames.support.progress import Progress
 
@@ -116,13 +118,24 @@ def _pass(shards: Shards, plans: Sequence[Plan], results: dict[Any, Any]) -> Non
     parts: dict[Any, list[Any]] = {key: [] for key in queries}
     work = partial(_ask, list(queries))
     with Progress("querying", len(shards)) as progress:
-        for answers in _on_executor(shards, work) if shards.executor else map(work, shards):
+        for answers in _on_executor(shards, work) if shards.executor else _here(shards, work):
             for (key, fold), answer in zip(queries.items(), answers, strict=True):
                 parts[key].append(answer)
                 if len(parts[key]) > _UNFOLDED:
                     parts[key] = [fold(parts[key])]
             progress.advance()
     results |= {key: queries[key](found) if len(found) > 1 else found[0] for key, found in parts.items()}
+
+
+def _here(shards: Shards, work: Callable[[Shard], list[Any]]) -> Iterator[list[Any]]:
+    """The results of `work` on each shard: on all cores, or one by one for a store, to bound its memory."""
+    waiting = iter(shards)
+    if any(host.stored for host in shards.hosts):
+        yield from map(work, waiting)
+    if len(by_run(shards.hosts)) < len(shards.hosts):  # The first settles what a run's hosts share.
+        yield from map(work, islice(waiting, 1))
+    while some := list(islice(waiting, pl.thread_pool_size())):
+        yield from in_threads(work, some)
 
 
 def _on_executor(shards: Shards, work: Callable[[Shard], list[Any]]) -> Iterator[list[Any]]:

@@ -26,7 +26,7 @@ def _sightings(shard: Shard) -> pl.DataFrame:
 
     `by_order` is true where no id links the two.
     """
-    linked, lines = links.links(shard), layout.lines(shard)
+    linked, lines = links.links(shard, False), layout.lines(shard)
     # Of the kernels of one launch, the first bounds the offset most closely.
     causes, effects = linked["from_event_id"].to_numpy(), linked["to_event_id"].to_numpy()
     linked = linked[run_starts(causes, shard.space.line_of(effects), linked["kind"].to_physical().to_numpy())]
@@ -40,7 +40,7 @@ def _sightings(shard: Shard) -> pl.DataFrame:
     )
     # A completion either has the run's id, or was caused by the same launch as the run.
     done = (
-        links.links(shard)
+        links.links(shard, False)
         .lazy()
         .join(roles.spans(shard, "completion").lazy(), left_on="to_event_id", right_on="event_id")
     )

@@ -37,7 +37,7 @@ _ORDERED = pl.Schema(
 def _by_ids(shard: Shard, runs: pl.DataFrame) -> pl.Series:
     """Per run, the host event that an id names as its launch, or null."""
     first = runs["event_id"].to_numpy()
-    causes = links.causes(shard)[first]
+    causes = links.causes(shard, first)
     is_on_host = (layout.lines(shard)["plane_kind"] == "host").to_numpy()
     is_linked = (
         (causes >= 0) & is_on_host[shard.space.line_of(causes)] & ~is_on_host[shard.space.line_of(first)]
@@ -132,11 +132,15 @@ def all_links(shard: Shard) -> pl.DataFrame:
     """The links by ids, and those from calls to the runs that only order pairs with them."""
     paired = launches(shard).filter("is_serial", paired_by="order")
     if not paired.height:
-        return links.links(shard)
+        return links.links(shard, True)
     by_order = paired.select(
         kind=pl.lit("order", links.KIND), from_event_id="call_event_id", to_event_id="event_id"
     )
-    return pl.concat([links.links(shard), by_order]).unique("to_event_id", keep="first").sort("to_event_id")
+    return (
+        pl.concat([links.links(shard, True), by_order])
+        .unique("to_event_id", keep="first")
+        .sort("to_event_id")
+    )
 
 
 def table_rows(shard: Shard) -> pl.DataFrame:

@@ -1,10 +1,12 @@
 """The `module_runs` table: each execution of a program on a device."""
 
+import numpy as np
 import polars as pl
 
 from xprof_frames import intervals
 from xprof_frames.core import devices, event_data, layout
 from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.support.arrays import Array, ranges
 from xprof_frames.support.frames import computed, having
 
 RUN_KEY = ["device_key", "module", "program_id", "execution"]
@@ -15,8 +17,21 @@ SPAN = (pl.col("start_ps").min(), pl.col("end_ps").max())
 @remembered
 def module_events(shard: Shard) -> pl.DataFrame:
     """The events that stand for a device's work, such as modules on a TPU and kernels on a GPU."""
-    events = pl.concat(each.module_events(shard) for each in layout.backends(shard))
-    return having(events, devices.keys_of(shard, events))
+    events = pl.concat((each.module_events(shard) for each in layout.backends(shard)), how="diagonal")
+    counts = (
+        events["events"].fill_null(1)
+        if "events" in events
+        else pl.repeat(1, events.height, dtype=pl.Int64, eager=True)
+    )
+    return having(events, devices.keys_of(shard, events), events=counts)
+
+
+def mark(steps: Array, work: pl.DataFrame, values: pl.Series) -> Array:
+    """Set the step of each event that these rows of `module_events` stand for, and give those events."""
+    counts = work["events"].fill_null(1).to_numpy()
+    rows = ranges(work["event_id"].to_numpy(), counts)
+    steps[rows] = np.repeat(values.to_numpy(), counts)
+    return rows
 
 
 @remembered

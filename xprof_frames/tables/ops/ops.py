@@ -1,6 +1,7 @@
 """The `ops` table: the same columns for every backend."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -21,7 +22,15 @@ from xprof_frames.core.cache import figures
 from xprof_frames.core.schema import Table, flag, integer, real, shared, text
 from xprof_frames.core.shard import Shard, Shards, per_filter, remembered
 from xprof_frames.hlo import terms
-from xprof_frames.support.arrays import chunks, first_alike, flagged, number_distinct, run_starts, saturate
+from xprof_frames.support.arrays import (
+    chunks,
+    first_alike,
+    flagged,
+    nullable,
+    number_distinct,
+    run_starts,
+    saturate,
+)
 from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host.module_runs import SPAN
 from xprof_frames.tables.ops import iterations
@@ -251,6 +260,28 @@ def timed_where(shard: Shard, condition: pl.Expr, *columns: pl.Expr) -> pl.DataF
     ran = timed(shard)
     ran = flagged(ran, "op", known["passes"].to_numpy()).rechunk() if known["passes"].any() else ran.clear()
     return ran.hstack(known[known.columns[:-1]][ran["op"]]) if columns else ran
+
+
+def starting_at(shard: Shard, device_keys: pl.Series, times: pl.Series) -> pl.DataFrame:
+    """The `event_id` and `op` of the first op that starts at each of these moments, which are in order."""
+    keys, wanted, first = (
+        device_keys.to_numpy(),
+        times.to_numpy(),
+        np.full((2, len(times)), 2**32 - 1, np.uint32),
+    )
+    for part in reversed(list(chunks(timed(shard)))):
+        own, starts, ids, numbers = (
+            part[name].to_numpy() for name in ("device_key", "start_ps", "event_id", "op")
+        )
+        for begin, end in reversed(list(pairwise([*run_starts(own), len(own)]))):
+            low, high = np.searchsorted(keys, own[begin]), np.searchsorted(keys, own[begin], "right")
+            if low < high:
+                places = np.searchsorted(wanted[low:high], starts[begin:end]).clip(0, high - low - 1) + low
+                hits = np.flatnonzero(wanted[places] == starts[begin:end])[::-1]
+                first[:, places[hits]] = ids[begin + hits], numbers[begin + hits]
+    return pl.DataFrame(
+        {name: nullable(each, each < 2**32 - 1) for name, each in zip(("event_id", "op"), first, strict=True)}
+    )
 
 
 def table(shards: Shards) -> pl.LazyFrame:

@@ -9,8 +9,10 @@ from xprof_frames.backends.base.executions import DEFINITIONS, OPTIONAL, executi
 from xprof_frames.core import cache, carried
 from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.formats import load
-from xprof_frames.support.arrays import Array, chunks, exact_sum, first_alike, saturate
+from xprof_frames.support.arrays import Array, chunks, exact_sum, first_alike, run_starts, saturate
+from xprof_frames.support.frames import having
 from xprof_frames.tables.ops import ops
+from xprof_frames.tables.steps import step_marks
 
 SUMS = pl.Schema(
     {
@@ -145,3 +147,24 @@ def combined_sums() -> list[pl.Expr]:
     """How rows of totals add up, once they have their `total_cost` columns."""
     bytes_accessed = sum_or_null("bytes_accessed", saturate(pl.col("bytes_accessed").cast(pl.Int128).sum()))
     return [*_sums().values(), sum_or_null("flops"), sum_or_null("model_flops"), bytes_accessed]
+
+
+def by_class_of_step(shard: Shard, steps: pl.DataFrame, name: str, last: int) -> pl.DataFrame:
+    """The `SUMS` of each device `op` by a column of its step, which is a number up to `last`, the default."""
+    found = ops.ops_of(shard, "device")
+    devices = ops.definitions(shard, found, "device_key").to_series().to_numpy()
+
+    def classed(part: pl.DataFrame) -> pl.DataFrame:
+        numbers = part["op"].to_numpy()
+        keys, marks = devices.take(numbers), step_marks.marks(shard).steps.take(part["event_id"].to_numpy())
+        first = run_starts(keys, marks)
+        runs = pl.DataFrame({"device_key": keys[first], "step": marks[first]})
+        classes = runs.join(steps, on=runs.columns, how="left", maintain_order="left")[name].fill_null(last)
+        repeated = np.repeat(classes.cast(pl.UInt32).to_numpy(), np.diff(first, append=len(keys)))
+        return having(part, op=pl.Series(numbers * np.uint32(last + 1) + repeated))
+
+    ran = pl.concat(map(classed, chunks(found.executions)), rechunk=False)
+    sums = _summed_by_op(ran, found.definitions.height * (last + 1))
+    sums = _summed(ran, ["op"]) if sums is None else sums
+    classes = (pl.col("op") % (last + 1)).cast(pl.Int32).alias(name)
+    return sums.select(pl.col("op") // (last + 1), classes, "occurrences", "self_time_ps", "time_ps")

@@ -7,6 +7,7 @@ from xprof_frames.backends.base.activity import ACROSS_SLICES
 from xprof_frames.backends.base.executions import Ops, combine
 from xprof_frames.core import devices, layout
 from xprof_frames.core.layout import BACKENDS
+from xprof_frames.core.names import FILL_KERNEL
 from xprof_frames.core.shard import Shard, per_filter, remembered
 from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host.module_runs import SPAN
@@ -17,6 +18,7 @@ _OP = [*_PROGRAM, "name"]
 _FACTS = [*_OP, "module", "activity", "collective", "long_name", "launch_op"]
 _EXECUTION = ["device_key", "execution_id"]
 _MOVES = pl.col("activity") != "compute"
+_IS_FILL = (pl.col("is_minor_kernel") & pl.col("kernel").str.contains(FILL_KERNEL)).fill_null(False)
 # The send and the recv of one collective across slices share this.
 _RENDEZVOUS = pl.coalesce(
     pl.when(ACROSS_SLICES.is_not_null()).then("long_name").str.extract(pattern)
@@ -79,11 +81,20 @@ def shown_whole(shard: Shard) -> pl.DataFrame:
 
 
 @per_filter
-def moving_ops(shard: Shard) -> pl.DataFrame:
-    """The kernels and ops that do not compute, with the facts of their definitions."""
+def moving_spans(shard: Shard) -> pl.DataFrame:
+    """The kernels and ops that do not compute, each with its span and whether it `is_collective`."""
+    ran = ops.timed_where(shard, _MOVES, (pl.col("activity") == "collective").alias("is_collective"))
+    return ran[["device_key", "start_ps", "end_ps", "is_collective"]]
+
+
+@per_filter
+def moving_ops(shard: Shard, with_fills: bool) -> pl.DataFrame:
+    """The same with the facts of their definitions. Most are fills that prepare a library's kernel."""
     traits = {**_TRAITS, "is_update": chains.IS_UPDATE, "on_device": ops.ON_DEVICE}
     named = (trait.alias(name) for name, trait in traits.items())
-    return ops.timed_where(shard, _MOVES, *map(pl.col, _FACTS[1:]), *named)
+    return ops.timed_where(
+        shard, _MOVES if with_fills else _MOVES & ~_IS_FILL, *map(pl.col, _FACTS[1:]), *named
+    )
 
 
 def _as_executions(shard: Shard, ran: pl.DataFrame) -> pl.DataFrame:
@@ -137,10 +148,12 @@ def _with_recvs_joined(found: pl.DataFrame) -> pl.DataFrame:
 
 
 @per_filter
-def transfers(shard: Shard) -> pl.DataFrame:
+def transfers(shard: Shard, with_fills: bool) -> pl.DataFrame:
     """The transfers by device and start, each with the facts and the `event_id` of the op that starts it."""
     pairs = async_pairs(shard).lazy()
-    ran = _as_executions(shard, moving_ops(shard).filter("on_device", ~pl.col("is_update"))).lazy()
+    ran = _as_executions(
+        shard, moving_ops(shard, with_fills).filter("on_device", ~pl.col("is_update"))
+    ).lazy()
     ran = ran.join(pairs, left_on="event_id", right_on="done_event_id", how="anti")
     ran = ran.join(pairs, on="event_id", how="left")
     paired = ran.filter(pl.col("done_end_ps").is_not_null()).with_columns(end_ps="done_end_ps")

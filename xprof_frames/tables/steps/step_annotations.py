@@ -97,7 +97,7 @@ def _of_runs(shard: Shard, markers: pl.DataFrame) -> pl.DataFrame:
         pl.col("shares_host_clock") | pl.col("paired_by").eq_missing("order")
     )
     if not runs.height:
-        return pl.DataFrame(schema={"event_id": pl.Int64, "step": pl.Int64})
+        return pl.DataFrame(schema={"event_id": pl.Int64, "step": pl.Int64, "events": pl.Int64})
     origins = runs["call_event_id"].fill_null(runs["launch_event_id"])
     lines = shard.space.line_of(origins.fill_null(0).to_numpy())
     launched = runs.select(line=lines, start_ps=pl.coalesce("call_start_ps", "launch_ps", "start_ps"))
@@ -121,10 +121,12 @@ def _of_runs(shard: Shard, markers: pl.DataFrame) -> pl.DataFrame:
         execution=event_data.stat(shard, "run_id", rows).reinterpret(signed=True),
     )
     parts = [
-        named.join(runs.filter("shares_host_clock"), on=["host_key", "execution"]),
+        named.join(runs.filter("shares_host_clock"), on=["host_key", "execution"]).with_columns(
+            events=pl.lit(1, pl.Int64)
+        ),
         module_runs.module_events(shard).join(runs, on=module_runs.RUN_KEY, nulls_equal=True),
     ]
-    return pl.concat(each[["event_id", "step"]] for each in parts)
+    return pl.concat(each[["event_id", "step", "events"]] for each in parts)
 
 
 def annotated_steps(shard: Shard) -> Array:
@@ -132,9 +134,8 @@ def annotated_steps(shard: Shard) -> Array:
     markers, steps = annotations(shard), np.full(len(shard.space.events), NO_STEP)
     if not markers.height:
         return steps
-    known = pl.concat([_of_runs(shard, markers), markers[["event_id", "step"]]])
-    rows = known["event_id"].to_numpy()
-    steps[rows] = known["step"].fill_null(NO_STEP).to_numpy()
+    known = pl.concat([_of_runs(shard, markers), markers[["event_id", "step"]]], how="diagonal")
+    rows = module_runs.mark(steps, known, known["step"].fill_null(NO_STEP))
     led, causes = links.led_by(shard, rows)
     steps[led] = steps[causes]
     # An op on the host that no link leads to, as of TensorFlow's thread pool, has the step that it lies in.

@@ -244,7 +244,7 @@ def _of_each_host(shard: Shard) -> Marks:
         looped = pl.concat([looped, turns], how="diagonal")
     if marked.height or looped.height:
         marked, looped = _renumbered(shard, marked, looped, work)
-    steps[looped["event_id"].to_numpy()] = looped["step"].to_numpy()
+    module_runs.mark(steps, looped, looped["step"])
 
     # Only a device that runs one program at a time lets time tell the step of its other events.
     serial = (marked, annotated.filter("is_serial"), looped.filter("is_serial"))

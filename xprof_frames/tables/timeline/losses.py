@@ -95,11 +95,9 @@ def _uncovered(shard: Shard) -> pl.DataFrame:
 def _launches(shard: Shard) -> pl.DataFrame:
     """The launches of kernels and graphs in order, with the `device` and span of their work, or null."""
     rows, launch = event_data.on_threads(shard, "correlation_id"), ["host_key", "correlation_id"]
-    kernels = event_data.spans(shard, layout.events_of(shard, "GPU", "ops"))
+    kernels = event_data.by_launch(shard, layout.events_of(shard, "GPU", "ops"))
     work = event_data.with_stats(shard, kernels, correlation_id=pl.UInt64)
-    work = work.group_by(launch).agg(
-        *SPAN, pl.col("device").first(), longest_ps=(pl.col("end_ps") - pl.col("start_ps")).max()
-    )
+    work = work.group_by(launch).agg(*SPAN, pl.col("device").first(), longest_ps=pl.max("longest_ps"))
     calls = event_data.spans(shard, rows).select("host_key", "event_id", launched_ps="start_ps")
     calls = event_data.with_stats(shard, calls, correlation_id=pl.UInt64, device_id=pl.Int64)
     name, has_work = pl.col("name"), pl.col("device").is_not_null()

@@ -31,22 +31,29 @@ def _without_lost(shard: Shard, stretches: pl.DataFrame) -> pl.DataFrame:
 @per_filter
 def _moving(shard: Shard) -> pl.DataFrame:
     """The spans of the collectives and copies, and of their ops, on the devices that have ops."""
-    parts = (transfers.moving_ops(shard), transfers.transfers(shard))
-    moving = pl.concat(each[[*_STRETCH, "activity"]] for each in parts)
+    whole = transfers.transfers(shard, False)
+    moving = pl.concat(
+        [
+            transfers.moving_spans(shard),
+            having(whole[_STRETCH], is_collective=whole["activity"] == "collective"),
+        ]
+    )
     return moving.filter(pl.col("device_key").is_in(ops.extents(shard)["device_key"].to_list()))
 
 
 @per_filter
 def under_way(shard: Shard, activity: str) -> pl.DataFrame:
     """When each device had a `collective`, or a `copy`, in flight, be it hidden or not."""
-    return _without_lost(shard, intervals.union(_moving(shard).filter(activity=activity), "device_key"))
+    return _without_lost(
+        shard, intervals.union(_moving(shard).filter(is_collective=activity == "collective"), "device_key")
+    )
 
 
 @per_filter
 def _compute(shard: Shard) -> pl.DataFrame:
     """When each device computed. A loop computes throughout, except while a collective or copy in it runs."""
     computes = (ops.facts(shard, "activity").to_series() == "compute").to_numpy()
-    moving = transfers.moving_ops(shard)[_STRETCH]
+    moving = transfers.moving_spans(shard)[_STRETCH]
 
     def of_part(part: pl.DataFrame) -> pl.DataFrame:
         is_compute = computes.take(part["op"].to_numpy())

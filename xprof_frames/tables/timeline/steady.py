@@ -11,6 +11,7 @@ from xprof_frames.core.host import Host, Memory
 from xprof_frames.core.shard import Shard, per_filter, remembered
 from xprof_frames.support.arrays import Array, Rows, in_threads, run_starts, subset
 from xprof_frames.tables.host.module_runs import SPAN
+from xprof_frames.tables.ops import ops
 from xprof_frames.tables.steps import step_marks
 from xprof_frames.tables.steps.step_annotations import NO_STEP, as_step_column
 from xprof_frames.tables.timeline import step_windows
@@ -78,6 +79,13 @@ def _filtered(shard: Shard, runs: frozenset[str]) -> tuple[tuple[Host, ...], Mem
     return tuple(steady if host.run in runs else host for host, steady in pairs), Memory()
 
 
+@remembered
+def _loses_no_op(shard: Shard) -> bool:
+    if not step_windows.windows(shard)["is_steady"].all():
+        return False
+    return bool(_is_steady(shard)[ops.ops_of(shard, "main").executions["event_id"].to_numpy()].all())
+
+
 @dataclass(frozen=True)
 class View:
     """Gives a shard in which these runs, or all, have only their steady steps. Derived frames are kept."""
@@ -88,6 +96,8 @@ class View:
         present = frozenset(host.run for host in shard.hosts)
         runs = present if self.runs is None else present & self.runs
         if not runs:
+            return shard
+        if _loses_no_op(shard):  # Then all that was derived still holds.
             return shard
         kept, memory = _filtered(shard, runs)
         return replace(shard, hosts=kept, is_filtered=True, filtered_memory=memory)
