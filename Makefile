@@ -20,7 +20,7 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Services, the browser, notebooks and installs. Needs Chromium on the PATH.
+# Sweeps over all profiles, services, the browser, notebooks and installs. Needs Chromium on the PATH.
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -q -n auto -m slow
 
@@ -31,7 +31,7 @@ test-sanitized: .venv/has-dev
 	cp -r conftest.py pyproject.toml tests tools build/sanitized/lib
 	cd build/sanitized/lib && nm -D xprof_frames/formats/_native*.so | grep -q __asan_ && \
 	  LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
-	  $(CURDIR)/$(BIN)/python -m pytest -q -n auto tests/test_scanner.py tests/test_riegeli.py -k "not xprof_shows"
+	  $(CURDIR)/$(BIN)/python -m pytest -q -n auto -m "" tests/formats/test_scanner.py tests/formats/test_riegeli.py -k "not xprof_shows"
 
 # The JAX that goes with these versions records no ops on a CPU, so its live captures are left out.
 test-oldest: .venv/has-dev

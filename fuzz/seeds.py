@@ -9,7 +9,11 @@ from pathlib import Path
 from unittest import mock
 
 import xprof_frames as xf
-from tests import spaces, test_archives, test_buffers, test_hlo, test_json_traces, test_riegeli
+from tests import spaces
+from tests.answers import test_buffers
+from tests.files import test_archives
+from tests.formats import test_json_traces, test_riegeli
+from tests.hlo import test_hlo
 from tools.builder import hlo_proto
 from xprof_frames.hlo import programs
 

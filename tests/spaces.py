@@ -66,9 +66,19 @@ ANSWERS = [
     "what_if",
 ]
 
+
+def mostly_slow(cases, quick=1):
+    """The first cases run in `make test`, and the others with the slow tests."""
+    slow = (
+        pytest.param(*each if isinstance(each, tuple) else [each], marks=pytest.mark.slow)
+        for each in list(cases)[quick:]
+    )
+    return [*list(cases)[:quick], *slow]
+
+
 every_profile = pytest.mark.parametrize(
     "path",
-    [H100_SAMPLE, *SAMPLES, *REAL],
+    mostly_slow([H100_SAMPLE, *SAMPLES, *REAL], quick=4),
     ids=lambda path: path.parent.name if path not in REAL else path.name.split(".")[0],
 )
 # Older ones record no ops on a CPU, and do not know groups over a mesh.

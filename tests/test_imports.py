@@ -17,7 +17,7 @@ def test_ops_on_a_plain_tpu_file_loads_only_what_it_needs(tmp_path):
     code = "import sys; from xprof_frames.cli import main; main(sys.argv[1:]); print(*sys.modules)"
     *table, modules = in_new_process(code, "ops", file).splitlines()
     assert "fusion.7" in table[1]
-    unneeded = ["catalog", "diagnosis", "store", "edit", "answers.timeline"]
+    unneeded = ["catalog", "diagnosis", "store", "edit", "answers.idle"]
     assert not {"pyarrow", "google.protobuf", *(f"xprof_frames.{name}" for name in unneeded)} & {
         *modules.split()
     }

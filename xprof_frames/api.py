@@ -215,7 +215,8 @@ def diff(
         base: The run to compare against: a Profile of one run, or anything that `read` takes.
         new: The run that may have changed, in the same forms.
         by: `"op"`, `"category"`, `"scope"`, `"module"`, `"phase"`, `"layer"`, `"iteration"`, `"dtype"`,
-            `"family"`, `"user_line"` or `"source_line"`; or `"cause"`, which splits the step time into compute, communication and idle.
+            `"family"`, `"user_line"` or `"source_line"`; or `"cause"`, which splits the step time into
+            compute, communication and idle.
         per: `"step"` or `"call"`. By default per step, if both have steady steps.
         depth: With `by="scope"` or `"layer"`, how many of its parts to keep.
         metric: `"peak_bytes"` compares the peak memory of the largest programs, by `"op"`, `"layer"`,

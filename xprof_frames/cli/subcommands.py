@@ -70,7 +70,8 @@ _OWN = {
         "BASE NEW",
         flags={
             "by": _choice(
-                "op category scope module phase layer iteration dtype family cause kind source_line user_line",
+                "op category scope module phase layer iteration dtype family cause kind source_line "
+                "user_line",
                 "default: op",
                 "op",
             ),

@@ -110,7 +110,8 @@ def without_number(name: pl.Expr) -> pl.Expr:
     return name.str.replace_all(r"\.\d+|\.clone|_\d+$", "")
 
 
-LIBRARY = r"(?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|^<(frozen|embedded) "  # a path of an installed package
+# A path of an installed package.
+LIBRARY = r"(?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|^<(frozen|embedded) "
 
 
 def user_frame(frames: Iterable[tuple[str, int]]) -> tuple[str | None, int | None]:

@@ -25,7 +25,7 @@ _SHARE, _RULE, _PHASE = pl.col("share"), pl.col("rule"), pl.col("phase")
 
 
 def _patterns(shard: Shard) -> pl.DataFrame:
-    """The patterns of the programs that take a notable part of the op time, or of all if there is no trace."""
+    """The patterns of the programs that take 1% of the op time, or of all if there is no trace."""
     if not shard.space.events.metadata.size:
         return search.rows(shard)
     time = pl.col("self_time_ps").cast(pl.Float64)

@@ -86,7 +86,7 @@ def straggler(
 
 
 def _moves(ops: pl.DataFrame, devices: pl.DataFrame, rule: str) -> pl.DataFrame:
-    """Each run's most exposed transfer of a rule, with the `share` of all, and their sizes per step and device."""
+    """Each run's most exposed transfer of a rule, with the `share` of all, and their sizes per step."""
     once = pl.struct("program_id", "name").is_first_distinct()
     is_alike = once & pl.col("direction").eq_missing(pl.col("direction").first())
     return computed(
@@ -113,13 +113,16 @@ def _collective_advice(row: Row) -> tuple[str, str]:
     count, size = row["transfers"] or 0, row["moved_bytes"] or 0
     if count >= _MANY and 0 < size < count * _SMALL_BYTES:
         return (
-            f"; a step has {count:,.0f} of {bytes_text(size / count)} on average, too small for their latency",
-            "Combine them: move collectives out of loops, reduce a whole pytree at once, or shard small arrays less.",
+            f"; a step has {count:,.0f} of {bytes_text(size / count)} on average, too small for their "
+            "latency",
+            "Combine them: move collectives out of loops, reduce a whole pytree at once, or shard small "
+            "arrays less.",
         )
     if row["kind"] == "all-to-all" and "all_to_all" not in (row["framework_op"] or "all_to_all"):
         return (
             "; the compiler added it to change a sharding",
-            "Give the array the same sharding where it is made and where it is used, with with_sharding_constraint.",
+            "Give the array the same sharding where it is made and where it is used, with "
+            "with_sharding_constraint.",
         )
     return "", (
         "Overlap them with compute, send less (16-bit gradients, another sharding), "

@@ -51,7 +51,8 @@ def _of_instruction(model: CostModel, op: Instruction, usage: object) -> Lines:
         "Producers": (f"{each.name}: {each.shape}" for each in op.operands),
         "Users": (f"{each.name}: {each.shape}" for each in dict.fromkeys(_users(op))),
         "Buffers": (
-            f"{bytes_text(each.size_bytes)}, {each.kind}{', live at the peak' if each.is_live_at_peak else ''}"
+            f"{bytes_text(each.size_bytes)}, "
+            f"{each.kind}{', live at the peak' if each.is_live_at_peak else ''}"
             for each in buffers
         ),
     }
@@ -84,7 +85,8 @@ def _roofline(ops: pl.DataFrame) -> Lines:
         bound = "compute" if for_flops >= for_bytes else "memory"
         yield (
             "Roofline",
-            f"{rate}: {for_flops / time:.0%} of the peak, and {for_bytes / time:.0%} of the bandwidth; bound by {bound}",
+            f"{rate}: {for_flops / time:.0%} of the peak, and {for_bytes / time:.0%} of the bandwidth; "
+            f"bound by {bound}",
         )
 
 
@@ -126,7 +128,7 @@ def lines_of(ops: pl.DataFrame, hlo: pl.DataFrame, run: Row, found: pl.DataFrame
 
 
 def _chosen(ops: pl.DataFrame, name: str) -> pl.DataFrame:
-    """The rows for the first meaning that the name has: an op, a family, a line, or a layer with all in it."""
+    """The rows for the name's first meaning: an op, a family, a line, or a layer with all in it."""
     file, _, line = name.strip().rpartition(":")
     at_line = (
         ("/" + pl.col(f"{each}_file").str.replace_all("\\", "/", literal=True)).str.ends_with(

@@ -40,7 +40,7 @@ _SAVE = (
 def idle_of(waits: pl.DataFrame, split: pl.DataFrame, rule: str) -> Iterator[Row]:
     """A row for each run whose idle time for this rule is more than a healthy loop has.
 
-    It has the largest `subject` and its `detail`, the `total` share, a `query`, and the message's end, `where`.
+    It has the largest `subject` and its `detail`, the `total` share, a `query`, and `where` it is.
     """
     if float(waits["share"].filter(waits["rule"] == rule).sum()) < LEAST_SHARE:
         return
@@ -111,7 +111,10 @@ def input_bound(waits: pl.DataFrame, split: pl.DataFrame, ops: pl.DataFrame) -> 
     """Devices wait for the next batch."""
     for row in idle_of(waits, split, "input_bound"):
         if row["detail"] == "queue":
-            advice = "The thread that fills the queue is too slow: make its work faster, or share it among processes."
+            advice = (
+                "The thread that fills the queue is too slow: make its work faster, or share it among "
+                "processes."
+            )
         else:
             advice = (
                 "Prepare batches ahead, on other threads or processes, and move each to the device early."
@@ -206,12 +209,21 @@ def _small_loops(ops: pl.DataFrame) -> Iterator[Finding]:
         )
     )
     for row in largest(computed(loops)):
-        loop = f"{shorten(row['loop'], 30)}{at_line(row['loop_file'], row['loop_line'])}, has {row['turns']:,.0f} turns of {time_text(row['turn_ps'])}"
+        loop = (
+            f"{shorten(row['loop'], 30)}{at_line(row['loop_file'], row['loop_line'])}, has "
+            f"{row['turns']:,.0f} turns of {time_text(row['turn_ps'])}"
+        )
         if row["is_tested"]:
             loop += ", and its test goes to the host each turn"
-            advice = "Give it a fixed count, with scan or fori_loop, or do several turns per test; vmap over more problems at once."
+            advice = (
+                "Give it a fixed count, with scan or fori_loop, or do several turns per test; vmap over "
+                "more problems at once."
+            )
         else:
-            advice = "Unroll it, as with scan(..., unroll=20), so that XLA fuses across turns, or give each turn more work."
+            advice = (
+                "Unroll it, as with scan(..., unroll=20), so that XLA fuses across turns, or give each "
+                "turn more work."
+            )
         message = f"The loop {loop}; launching such small work costs {SHARE} of the time"
         yield Finding(
             row["run"],
@@ -233,7 +245,8 @@ def launch_bound(waits: pl.DataFrame, split: pl.DataFrame, ops: pl.DataFrame) ->
         if row["detail"] == "pytree":
             message = f"Python walks the model or its state on each call, for {SHARE} of the time"
             advice = (
-                "Pass jax.jit a pure function and plain arrays. With Flax NNX, call nnx.split once before the "
+                "Pass jax.jit a pure function and plain arrays. With Flax NNX, call nnx.split once "
+                "before the "
                 "loop, and nnx.merge inside the function."
             )
         else:
@@ -266,7 +279,8 @@ def host_callback(waits: pl.DataFrame, ops: pl.DataFrame) -> Iterator[Finding]:
             row["total"],
             f"Devices wait for a Python callback {SHARE} of the time, in {shorten(subject, 40)}"
             + at_line(row["user_file"], row["user_line"]),
-            "Take the callback or jax.debug.print out of the step: return the values, and use them on the host "
+            "Take the callback or jax.debug.print out of the step: return the values, and use them on "
+            "the host "
             "afterwards. Or put it under lax.cond, so that it runs in few steps.",
             op_times(row, row["name"][:20]),
             **line_of(row),

@@ -32,7 +32,8 @@ _TEXTS = {
     ),
     "float64": (
         "Ops in 64 bits take {taken:.0%} of the time{led_by}{at}; 32 bits would gain about {gain}",
-        "If that precision is not meant, turn off jax_enable_x64, or cast NumPy inputs and constants to float32.",
+        "If that precision is not meant, turn off jax_enable_x64, or cast NumPy inputs and constants to "
+        "float32.",
     ),
     "recompute": (
         "Recomputing takes {gain} of the time{led_by}{at}",
@@ -43,7 +44,8 @@ _TEXTS = {
         "Order dimensions as the next product or kernel takes them, and avoid reshaping the last two.",
     ),
     "small_batch": (
-        "The update of the weights takes {taken:.0%} of the time{at}; twice the batch would gain {gain} per example",
+        "The update of the weights takes {taken:.0%} of the time{at}; twice the batch would gain {gain} "
+        "per example",
         "Its time does not grow with the batch. Use a larger one, accumulate gradients over several, or keep "
         "the optimizer's state in 16 bits.",
     ),

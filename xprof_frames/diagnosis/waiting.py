@@ -99,7 +99,7 @@ def _waits(
 
 
 def plan() -> Plan:
-    """The `share` of idle time by host, `rule`, `cause`, `subject` and `detail`. It includes the `waiting`."""
+    """The `share` of idle time by host, `rule`, `cause`, `subject` and `detail`, with `waiting`."""
     late, met = (described.described(each.plan()) for each in (stragglers, meetings))
     idle, devices = described.untraced_idle(), described.devices()
     return Combined(_waits, idle, devices, claims.plan(), late, met, PerShard(filtered_hosts))

@@ -1,4 +1,4 @@
-"""What a Perfetto trace gains from the tables: each op's place in the model, and tracks of steps and layers."""
+"""For Perfetto: each op's place in the model, and tracks of steps and layers."""
 
 import polars as pl
 

@@ -44,7 +44,7 @@ def is_native() -> bool:
 @functools.cache
 def _best_reader() -> Reader:
     try:
-        from xprof_frames.formats.scanner import scan
+        from xprof_frames.formats.scanning.scanner import scan
     except ImportError:
         warn("the C scanner is not built, so reading is much slower; install again with a C compiler")
         return plain_reader.parse
@@ -88,7 +88,7 @@ def _load_in_pieces(file: LargeFile, limits: Limits) -> Space | None:
     is_plain = head[0] == ord("\n") and not json_events.is_json(head) and not lone_programs.hlo_proto_in(head)
     if not is_plain or not is_native():
         return None
-    from xprof_frames.formats.scanner import scan_file
+    from xprof_frames.formats.scanning.scanner import scan_file
 
     space = scan_file(file, limits)
     return _checked(space, limits) if space and space.planes["name"].str.starts_with("/").any() else None
@@ -102,7 +102,7 @@ def load_together(files: Sequence[memoryview], limits: Limits) -> Sequence[Space
         and all(bytes(each[:1]) == b"\n" for each in files)
         and not any(map(lone_programs.hlo_proto_in, files))
     ):
-        from xprof_frames.formats.scanner import scan_together
+        from xprof_frames.formats.scanning.scanner import scan_together
 
         if spaces := scan_together(files, limits):
             pairs = zip(files, spaces, strict=True)

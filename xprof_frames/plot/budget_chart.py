@@ -42,7 +42,8 @@ def budget(parts: pl.DataFrame) -> Chart:
         text=pl.format("{}  {}", base.texts(sums, "time_ps"), base.texts(sums, "share")),
     )
     end, rows = rows["end"][-1], rows.filter(sums["share"] >= _VISIBLE_SHARE)
-    title = f"Where the {time_text(float(sums['time_ps'].sum()))} of {'a step' if parts['per'][0] == 'step' else 'the trace'} go"
+    whole = "a step" if parts["per"][0] == "step" else "the trace"
+    title = f"Where the {time_text(float(sums['time_ps'].sum()))} of {whole} go"
     steps = base.chart(rows, title, width=460).encode(y=base.rows())
     scale = alt.Scale(domain=[0, end], nice=False)
     bars = steps.mark_bar().encode(

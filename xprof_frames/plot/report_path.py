@@ -1,4 +1,4 @@
-"""The report's path from a finding to its ops, from each op to all that is known of it, and on to its line."""
+"""The report's path from a finding to its ops, and from each op to its line."""
 
 import os
 from pathlib import Path, PureWindowsPath
@@ -51,7 +51,8 @@ def line_link(row: dict[str, Any], places: pl.DataFrame) -> str:
 def op_links(rule: str, shown: pl.DataFrame, span_ps: float) -> str:
     own = shown.filter(rule=rule).head(_OPS_PER_FINDING)["anchor", "name", "family", "share"].rows()
     items = (
-        f"<li>{page.link(anchor, shorten(name or 'unnamed', 50))} {time_text(share * span_ps)}, {page.text(shorten(family or '', 70))}</li>"
+        f"<li>{page.link(anchor, shorten(name or 'unnamed', 50))} {time_text(share * span_ps)}, "
+        f"{page.text(shorten(family or '', 70))}</li>"
         for anchor, name, family, share in own
     )
     return f"<ul>{''.join(items)}</ul>" if own else ""
@@ -118,7 +119,8 @@ def source(places: pl.DataFrame, span_ps: float, root: PathLike | None) -> list[
         header = "".join(f'<th class="number">{each}</th>' for each in ("time", "at the peak", "line"))
         missing = page.note("The source root has no such file.") if root is not None and not code else ""
         parts.append(
-            f"<h3>{page.text(shorten(file, 200))}</h3>{missing}<table><tr>{header}<th></th></tr>{''.join(rows)}</table>"
+            f"<h3>{page.text(shorten(file, 200))}</h3>{missing}"
+            f"<table><tr>{header}<th></th></tr>{''.join(rows)}</table>"
         )
     return (
         [*parts, page.note("With --source-root, the source stands beside its lines.")]

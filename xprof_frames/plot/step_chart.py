@@ -13,8 +13,15 @@ from xprof_frames.support.units import shorten, time_text
 
 _BINS, _MOST_ROWS = 600, 14
 _COLOURS = {
-    **{"forward": BLUE, "backward": ORANGE, "recompute": RED, "other": "#79706e"},
-    **{"collective": "#b279a2", "copy": GREEN, "launch": "#1d2228", "wait": GREY, "code": "#9ecae9"},
+    "forward": BLUE,
+    "backward": ORANGE,
+    "recompute": RED,
+    "other": "#79706e",
+    "collective": "#b279a2",
+    "copy": GREEN,
+    "launch": "#1d2228",
+    "wait": GREY,
+    "code": "#9ecae9",
 }
 _OF_ROLE = {
     **dict.fromkeys(["call", "execute", "upload", "compile"], ("host: launches", "launch")),

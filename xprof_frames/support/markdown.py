@@ -11,6 +11,7 @@ Sections = Mapping[str, Sequence[str] | pl.DataFrame]  # by their titles: senten
 # A word or a number, with its punctuation. A backslash would not stop GitHub from linking anything else.
 _PLAIN = re.compile(r"\(?([^\W\d_]+(['-][^\W\d_]+)*|[+-]?\d[\d,]*(\.\d+)?%?|\d+-bit|[^\W_]{1,6}|→)\)?[,.;:]?")
 _WORD = re.compile(r"(.*?)([,.;:]?)", re.S)
+_IN_CODE = str.maketrans("`|", "'¦")
 _LONGEST_CELL = 90
 
 
@@ -19,7 +20,7 @@ def _word(word: str) -> str:
         return word
     code, end = _WORD.fullmatch(word).groups()  # type: ignore[union-attr]
     code, end = (code, end) if code else (end, "")
-    return f"`{code.replace('`', 'ˋ').replace('|', '¦')}`{end}"
+    return f"`{code.translate(_IN_CODE)}`{end}"
 
 
 def text(value: str) -> str:
@@ -28,7 +29,7 @@ def text(value: str) -> str:
 
 
 def fenced(lines: Sequence[str]) -> str:
-    return "\n".join(["```", *(printable(each).replace("`", "ˋ") for each in lines), "```"])
+    return "\n".join(["```", *(printable(each).translate(_IN_CODE) for each in lines), "```"])
 
 
 def table(frame: pl.DataFrame) -> str:

@@ -10,7 +10,7 @@ _STALLING = 1.25  # a mean step time above this many medians
 
 
 def shared(base: Collection[str | None], new: Collection[str | None]) -> list[str]:
-    """The kinds to compare one by one. There are none if the new run calls programs that the base never did."""
+    """The kinds to compare one by one. None, if the new run calls a function that the base did not."""
 
     def functions(kinds: Collection[str | None]) -> set[str]:
         return {part.split(" ")[0] for kind in kinds for part in (kind or "").split(" + ")}

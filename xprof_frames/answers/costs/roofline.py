@@ -74,7 +74,7 @@ def with_peaks(
     side: str | None = "device",
     further: Sequence[str] = (),
 ) -> pl.LazyFrame:
-    """The totals of ops with their bytes by memory, the peaks for their types, and the 16-bit `narrow_peak`."""
+    """The totals of ops with their bytes by memory, their types' peaks, and the 16-bit `narrow_peak`."""
     further = [*further, "matmul_unit", "matmul_passes", *memories.COLUMNS, *given_costs.columns(costs)]
     rows = computed(op_metrics.keyed_totals(shard, keys, side, depth, further))
     of_hosts = hardware.hardware(shard.whole).select("run", "host", *PEAKS)

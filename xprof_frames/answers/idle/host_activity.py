@@ -134,7 +134,7 @@ def _pauses(shard: Shard, events: pl.DataFrame, runtime: pl.DataFrame) -> pl.Laz
 
 
 def _walks(events: pl.DataFrame, runtime: pl.DataFrame, visits: pl.LazyFrame) -> list[pl.LazyFrame]:
-    """The time in which Python flattens or rebuilds pytrees, such as a model's, for the call that is `called`."""
+    """When Python flattens or rebuilds pytrees, such as a model's, for the function that is `called`."""
     if not (walks := events.filter(role="pytree")).height:
         return []
     starts = events.filter(role="call").select("line", "start_ps", end_ps=_START + 1)

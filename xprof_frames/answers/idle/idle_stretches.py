@@ -200,7 +200,7 @@ def stretches(shard: Shard) -> pl.DataFrame:
     """The idle time of main cores in disjoint stretches, by device and start, on the clock of the ops.
 
     Each has a `cause`, a `subject`, the number of its `gap`, and the `op` and `step` that end that gap.
-    For the findings, `frame` is the subject's whole name, and a `detail` is `pytree`, `queue`, `save` or `stage`.
+    `frame` is the subject's whole name, and a `detail` is `pytree`, `queue`, `save` or `stage`.
     """
     gaps = _gaps(shard)
     # A GPU copies a callback's arguments to the host, and then waits for it to return.

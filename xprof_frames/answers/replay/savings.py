@@ -68,7 +68,7 @@ def count(shard: Shard) -> pl.DataFrame:
 
 
 def of_ops(shard: Shard, chosen: tuple[tuple[str, int | None, str, float], ...]) -> pl.DataFrame:
-    """`savings` for ops that are given by run, program and name, each with the part of their time that goes."""
+    """`savings` for ops by run, program and name, each with the part of its time that goes."""
     keys = {"run": pl.String, "program_id": pl.UInt64, "name": pl.String}
     parts = pl.DataFrame(chosen, {**keys, "part": pl.Float64}, orient="row")
     known = ops.facts(shard, *keys).with_row_index("op").join(parts, on=list(keys), nulls_equal=True)

@@ -43,7 +43,8 @@ def dense_ragged_dot(program: Program) -> Iterator[Match]:
     for product, found, ops in _wasteful(program, "ragged"):
         yield Match(
             product,
-            f"ragged_dot runs dense over {found.size} groups, with {found.size} times the FLOPs that it needs",
+            f"ragged_dot runs dense over {found.size} groups, with {found.size} times the FLOPs that it "
+            "needs",
             "Use a grouped kernel, such as Pallas's ragged dot or megablox gmm, or give each expert a fixed "
             "capacity and use a batched einsum.",
             ops,

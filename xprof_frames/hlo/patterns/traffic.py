@@ -55,7 +55,8 @@ def unfused_attention(program: Program) -> Iterator[Match]:
             yield Match(
                 first,
                 f"Attention scores of {rows} by {columns} go through memory, as {text(shape)}",
-                "Use a fused kernel: jax.nn.dot_product_attention(..., implementation='cudnn') on a GPU, with "
+                "Use a fused kernel: jax.nn.dot_product_attention(..., implementation='cudnn') on a GPU, "
+                "with "
                 "16-bit inputs, or Pallas's splash attention on a TPU.",
                 {op: After(1, _FUSED_EFFICIENCY) if op in program.products else After() for op in ops},
                 count,
@@ -73,7 +74,8 @@ def large_intermediate(program: Program) -> Iterator[Match]:
         seen = f"{text(shape)}, of {size}, passes through memory in {len(passes)} ops besides its products"
         if _has_softmax(passes):
             advice = (
-                "Use a fused cross entropy, which gains it all. Or take the loss as logsumexp less the picked "
+                "Use a fused cross entropy, which gains it all. Or take the loss as logsumexp less the "
+                "picked "
                 "logit, a few rows at a time, so that no log-probabilities are kept."
             )
             yield Match(product, seen, advice, dict.fromkeys(passes, After()), shape.element_count)
@@ -88,7 +90,7 @@ def _is_work(instruction: Instruction) -> bool:
 def _stacked(op: Instruction, trips: int | None) -> Instruction | None:
     """The array with a slice per turn that an op only reads a slice of, or writes one to."""
     members = flow.within(op)
-    # A loop also stacks cheap functions of its values for the backward pass, which would otherwise be fused there.
+    # A loop also stacks cheap functions of its values for the backward pass, which could fuse them.
     stores = flow.source(op).opcode == _SLICING[1]
     if any(
         _is_work(each) if stores else each.shape.rank and each.opcode not in _PLAIN | {*_SLICING}
@@ -128,7 +130,8 @@ def loop_copies(program: Program) -> Iterator[Match]:
             yield Match(
                 loop,
                 f"A loop copies slices of what it stacks, such as {text(largest)}",
-                "Unroll it with scan(..., unroll=True) or a Python loop, or wrap its body in jax.checkpoint so "
+                "Unroll it with scan(..., unroll=True) or a Python loop, or wrap its body in "
+                "jax.checkpoint so "
                 "that it stacks less.",
                 dict.fromkeys([*stacks, *fills], After()),
             )
@@ -142,7 +145,8 @@ def slow_scatter(program: Program) -> Iterator[Match]:
                 count, target = each.operands[1].shape.element_count, text(each.shape.arrays[0])
                 yield Match(
                     each,
-                    f"A scatter of {count:,} indices into {target} runs far below the bandwidth, as when many collide",
+                    f"A scatter of {count:,} indices into {target} runs far below the bandwidth, as when "
+                    "many collide",
                     "Sum the updates of equal indices first: sort them, and use jax.ops.segment_sum with "
                     "indices_are_sorted=True. For the gradient of a lookup, gather each distinct id once "
                     "with jnp.unique, or keep the table in f32, whose atomic adds are faster.",

@@ -1,0 +1,1 @@
+"""The fast reader, which drives the C scanner."""
