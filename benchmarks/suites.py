@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.advice import advice
 from benchmarks.diagnosis import diagnosis
 from benchmarks.files import FOLDER, SHAPES, profile, small_hosts, small_runs, store
 from benchmarks.json_traces import json_traces
@@ -24,6 +25,7 @@ from benchmarks.measure import (
     row,
 )
 from benchmarks.predictions import predictions, replay
+from benchmarks.sweep import sweep
 from benchmarks.targets import BIN, targets
 
 LOADED = f"{OURS}; p = xf.read(file)"
@@ -324,6 +326,20 @@ print([sum(map(any, found)), sum(map(sum, found)), sum(map(len, found))])"""
 
 
 # These take about a quarter of an hour together. The others run only when they are named.
-USUAL = (targets, peers, answers, json_traces, buffers, diagnosis)
-_OTHERS = (predictions, replay, checksums, noise, command, scale, hlo, writing, many, hosts, bounded)
+USUAL = (targets, peers, answers, json_traces, buffers, advice)
+_OTHERS = (
+    diagnosis,
+    sweep,
+    predictions,
+    replay,
+    checksums,
+    noise,
+    command,
+    scale,
+    hlo,
+    writing,
+    many,
+    hosts,
+    bounded,
+)
 SUITES = {suite.__name__: suite for suite in (*USUAL, *_OTHERS)}

@@ -61,6 +61,9 @@ def plan(
         filtered, on="run", how="anti"
     )
     modelled = modelled.filter(pl.col("rule").is_in(list(_WITHOUT)) | overlaps)
+    # The rule on collectives has left out the wait for a straggler already.
+    is_late = pl.col("run").is_in(findings.filter(rule="straggler")["run"].to_list())
+    modelled = modelled.filter(~is_late | (pl.col("rule") != "exposed_collective"))
     gains, wanted = [], early["runs"] | frozenset(modelled["run"])
     for (rule,), own in modelled.group_by("rule", maintain_order=True):
         saved = None

@@ -63,7 +63,15 @@ def _waits(
 ) -> pl.DataFrame:
     late_hosts = late.lazy().filter("is_straggler").select(*_HOST).unique()
     has_others = devices.lazy().join(late_hosts, on=_HOST, how="anti")
+    # On a host with no other beside it, a late device's idle time is its own if the others idle far less.
+    idling, is_late = pl.col("idle_ps"), pl.col("is_straggler").fill_null(False)
+    alone = (
+        devices.lazy()
+        .join(late.lazy(), on=DEVICE, how="left")
+        .filter(is_late, idling > 2 * idling.filter(~is_late).median().over("run"))
+    )
     flags = [
+        (alone.select(*DEVICE, is_alone=True), DEVICE),
         (late_hosts.join(has_others, on="run", how="semi").with_columns(is_late=True), _HOST),
         (filtered.lazy().select(*_HOST, is_filtered=True), _HOST),
         (ops.lazy().filter(rule="launch_bound").select(*OP, is_in_loop=True).unique(), OP),
@@ -79,7 +87,7 @@ def _waits(
         # The time of ops that a filter removed is idle for no cause, and a small loop counts its own gaps.
         pl.when(pl.col("is_in_loop") | (pl.col("is_filtered") & _CAUSE.is_in(["unknown", "in_program"])))
         .then(None)
-        .when("is_late")
+        .when(pl.col("is_late") | pl.col("is_alone"))
         .then(pl.lit("straggler"))
         .when(_CAUSE == "host", 4 * of_sync >= of_host)
         .then(pl.lit("host_sync"))

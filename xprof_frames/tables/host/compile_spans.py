@@ -21,7 +21,7 @@ _START, _END, _NAME = pl.col("start_ps"), pl.col("end_ps"), pl.col("name")
 _THREAD = ["host_key", "thread"]
 _SPAN = ["host_key", "thread", "event_id", "start_ps", "end_ps"]
 # A real lowering, and a load from the persistent cache, take at least this. Hits in memory take far less.
-_LEAST_LOWERING_PS, _LEAST_LOADING_PS = 10**9, 5 * 10**8
+_LEAST_LOWERING_PS, _LEAST_LOADING_PS = 2 * 10**8, 5 * 10**8
 
 
 def function_of(module: pl.Expr) -> pl.Expr:
