@@ -2,7 +2,7 @@
 
 from xprof_frames.proto.xplane_pb2 import XSpace
 
-# These number something that happens once, so each copy needs its own.
+# These number something that happens once, so each copy needs its own, which differs in high bits.
 _COUNTERS = {"correlation_id", "step_num", "run_id", "group_id", "_p", "_c", "scope_range_id"}
 
 
@@ -22,5 +22,5 @@ def repeated(data, times):
                     if stat.metadata_id in counters and (kind := stat.WhichOneof("value")).endswith(
                         "64_value"
                     ):
-                        setattr(stat, kind, getattr(stat, kind) + copy * 10**7)
+                        setattr(stat, kind, getattr(stat, kind) ^ copy << 24)
     return space.SerializeToString()

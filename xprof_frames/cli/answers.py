@@ -26,7 +26,7 @@ def _with_time_per_step(ops: pl.DataFrame, profile: Profile, by: list[str]) -> p
     """Add each group's self time per step of one device, which is what a step time compares with."""
     from xprof_frames.answers.timeline import steps
 
-    counts = run(profile._shards, steps.per_run()).select("run", "device_steps", "devices")
+    counts = run(profile._shards, steps.counts())
     # A group of one device or host has only the steps of its own devices.
     own = pl.col("num_cores") / pl.col("devices") if {"host", "device"} & set(by) else 1
     per_step = (pl.col("self_time_ps") / (pl.col("device_steps") * own)).round().cast(pl.Int64, strict=False)

@@ -196,7 +196,7 @@ def causes(shard: Shard, rows: Array) -> Array:
 
 
 @remembered
-def _thread_parents(shard: Shard) -> tuple[Array, Array]:
+def _thread_parents(shard: Shard, with_frames: bool) -> tuple[Array, Array]:
     """The host events that have a parent, and those parents.
 
     A thread pool marks only the start and the stop of a task. The start is the parent of what lies between.
@@ -207,8 +207,12 @@ def _thread_parents(shard: Shard) -> tuple[Array, Array]:
         found = event_data.nest(shard, batch, *layout.own_times(shard, batch))[0]
         return np.where(found < 0, -1, subset(batch, found))
 
-    rows = shard.space.rows_of(lines)
-    parents = np.concatenate([rows[:0], *in_threads(parents_of, shard.space.batches(lines))])
+    rows, batches = shard.space.rows_of(lines), shard.space.batches(lines)
+    if not with_frames:
+        is_frame = shard.space.metadata["name"].str.starts_with("$").fill_null(False).to_numpy()
+        rows = rows[~is_frame[shard.space.events.metadata[rows]]]
+        batches = [rows] if len(rows) else []
+    parents = np.concatenate([rows[:0], *in_threads(parents_of, batches)])
     if len(starts := event_data.named(shard, rows, _REGION_START)):
         marks = event_data.named(shard, rows, _REGION_START, _REGION_STOP)
         roots = np.setdiff1d(rows[parents < 0], marks, assume_unique=True)
@@ -227,12 +231,13 @@ def _thread_parents(shard: Shard) -> tuple[Array, Array]:
     return rows[parents >= 0], parents[parents >= 0]
 
 
-def led_by(shard: Shard, marked: Array) -> tuple[Array, Array]:
+def led_by(shard: Shard, marked: Array, *, with_frames: bool = True) -> tuple[Array, Array]:
     """The events that are `marked` or stem from a marked one, and for each the nearest marked one.
 
-    An event stems from its parent on a thread, and from the cause of its link.
+    An event stems from its parent on a thread, and from the cause of its link. Python's frames are
+    most of a host's events, and others stem from the same ones without them.
     """
-    children, holders = _thread_parents(shard)
+    children, holders = _thread_parents(shard, with_frames)
     causes, effects = (_other_links(shard)[name].to_numpy() for name in ("from_event_id", "to_event_id"))
     # Kernels cause nothing, and other device events mostly have no link. Both are left out of the search.
     launched, firsts, counts = _by_correlation(shard)
@@ -264,7 +269,7 @@ def led_by(shard: Shard, marked: Array) -> tuple[Array, Array]:
 
 def nearest_cause(shard: Shard, marked: Array) -> Array:
     """Per event, the nearest of the `marked` events among itself and what led to it, or -1."""
-    result, (led, causes) = np.full(len(shard.space.events), -1), led_by(shard, marked)
+    result, (led, causes) = np.full(len(shard.space.events), -1), led_by(shard, marked, with_frames=False)
     result[led] = causes
     return result
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import polars as pl
 
 from xprof_frames.core.running.answer import Answer
-from xprof_frames.core.running.runner import Combined, PerShard, Plan
+from xprof_frames.core.running.runner import Combined, PerShard, Plan, summed
 from xprof_frames.core.schema import Table, flag, integer, real, shared, text
 from xprof_frames.core.shard import Shard
 from xprof_frames.support.arrays import exact_sum
@@ -15,6 +15,7 @@ from xprof_frames.tables.timeline import counters, offload_waits, states, step_w
 from xprof_frames.tables.timeline.states import PARTS
 from xprof_frames.tables.timeline.step_windows import IS_STEADY
 
+_MANY_STEPS = 100  # Among so many, it does not matter whether the first and the last are cut off.
 STEPS = Table(
     "steps",
     "device and step",
@@ -102,6 +103,21 @@ def per_run() -> Plan:
     `device_steps` counts the steps of all devices, and a cut-off step by its share of the usual ops.
     """
     return Combined(_per_run, of_main_cores(step_windows.in_brief))
+
+
+def _counts(shard: Shard) -> pl.DataFrame:
+    lines = None if shard.stored else step_marks.on_lines_alone(shard)
+    if lines is not None and lines.height and (lines["len"] >= _MANY_STEPS).all():
+        counts = shard.labelled(lines).group_by("run").agg(device_steps=pl.sum("len"), devices=pl.len())
+    else:
+        own = _without_helpers(step_windows.in_brief(shard))
+        counts = _per_run(step_windows.of_stepping_hosts(own, step_windows.unfiltered_counts(shard)))
+    return counts.select("run", pl.col("device_steps", "devices").cast(pl.Float64))
+
+
+def counts() -> Plan:
+    """Only the `device_steps` and `devices` of `per_run`, which a long TPU trace tells at once."""
+    return PerShard(_counts, (), summed("run"))
 
 
 ANSWER = Answer(

@@ -11,6 +11,7 @@ from xprof_frames.support.units import bytes_text
 _FUSED_EFFICIENCY = 0.5  # of cuDNN's attention on an H100, counted by the FLOPs of the dense products
 _SCATTER_EFFICIENCY = 0.1  # of the bandwidth. One whose indices do not collide reaches more.
 _LEAST_PASSES = 3
+_CACHE_BYTES = 50 * 10**6  # An H100 keeps a smaller array in its cache.
 _SLICING = ("dynamic-slice", "dynamic-update-slice")
 _PLAIN = flow.MOVES | {"fusion", "parameter", "constant", "tuple", "broadcast"}
 
@@ -79,7 +80,7 @@ def large_intermediate(program: Program) -> Iterator[Match]:
                 "logit, a few rows at a time, so that no log-probabilities are kept."
             )
             yield Match(product, seen, advice, dict.fromkeys(passes, After()), shape.element_count)
-        elif shape.element_bits > 16:
+        elif shape.element_bits > 16 and (shape.size_bytes or 0) > _CACHE_BYTES:
             yield Match(product, seen, "Keep it in bfloat16.", dict.fromkeys(passes, After(0.5)))
 
 

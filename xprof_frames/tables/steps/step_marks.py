@@ -62,6 +62,19 @@ def _of_whole_steps(marked: pl.DataFrame, runs: pl.DataFrame, markers: pl.DataFr
     return computed(lines.join(annotated, on="host_key", how="left").filter(~is_per_run.fill_null(False)))
 
 
+def on_lines_alone(shard: Shard) -> pl.DataFrame | None:
+    """The `len` of each main core's Steps line, if those settle all steps. That needs no look at any op."""
+    marked = devices.described(shard, _step_lines(shard), "is_helper").filter(~pl.col("is_helper"))
+    if not marked.height or shard.is_filtered:
+        return None
+    runs = module_runs.module_runs(shard)
+    trusted = _of_whole_steps(marked, runs, annotations(shard))
+    others = _on_other_devices(
+        devices.described(shard, runs, "is_helper").filter(~pl.col("is_helper")), trusted
+    )
+    return None if others.height else trusted
+
+
 def _coarsest(marked: pl.DataFrame, *others: pl.DataFrame) -> list[pl.DataFrame]:
     """The same frames, with each device in one. A Steps line yields to steps that hold several of its own."""
     if not marked.height:
