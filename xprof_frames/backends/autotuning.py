@@ -22,8 +22,8 @@ def trials(shard: Shard) -> Array:
         return np.empty(0, np.int64)
 
     def described(rows: Array) -> pl.DataFrame:
-        found = event_data.spans(shard, rows).with_columns(event_data.stored_names(shard, rows))
-        return event_data.with_stats(shard, found, correlation_id=pl.UInt64, program_id=pl.UInt64)
+        trial_kernels = event_data.spans(shard, rows).with_columns(event_data.stored_names(shard, rows))
+        return event_data.with_stats(shard, trial_kernels, correlation_id=pl.UInt64, program_id=pl.UInt64)
 
     rows = event_data.on_threads(shard, "correlation_id")
     launches = described(rows).with_columns(line=shard.space.line_of(rows))

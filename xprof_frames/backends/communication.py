@@ -29,22 +29,22 @@ class XlaCommunication(Backend):
         from xprof_frames.hlo.syntax.module import parse_module_proto
 
         may_wrap = pl.col("category").is_in(["async-start", "custom fusion"])
-        if not (found := definitions.filter(may_wrap)).height:
+        if not (facts := definitions.filter(may_wrap)).height:
             return super().wrapped(shard, definitions)
         # Programs go by their digest, so that one is parsed once however many hosts carry it.
         digests = [(*key, each.digest) for key, each in programs.programs(shard).items()]
-        found = found.with_columns(layout.planes(shard)["host_key"].gather(found["plane_row"]))
+        facts = facts.with_columns(layout.planes(shard)["host_key"].gather(facts["plane_row"]))
         schema = pl.Schema({"host_key": pl.UInt32, "program_id": pl.UInt64, "digest": pl.Binary})
-        found = found.join(pl.DataFrame(digests, schema, orient="row"), on=_PROGRAM)
+        facts = facts.join(pl.DataFrame(digests, schema, orient="row"), on=_PROGRAM)
         data = {each.digest: each.data for each in programs.programs(shard).values() if each.data}
         wrapped: list[tuple[bytes, str, str | None]] = []
-        for digest, names in found.group_by("digest").agg(pl.col("name").unique()).rows():
+        for digest, names in facts.group_by("digest").agg(pl.col("name").unique()).rows():
             with contextlib.suppress(BadDataError):  # `diagnostics` reports a corrupt program
                 kinds = collectives.wrapped_by(parse_module_proto(data.get(digest, b"")), set(names))
                 wrapped += [(digest, *each) for each in kinds.items()]
         schema = pl.Schema({"digest": pl.Binary, "name": pl.String, "wraps": pl.String})
-        found = found.join(pl.DataFrame(wrapped, schema, orient="row"), on=["digest", "name"])
-        return found.select("op", "wraps").drop_nulls()
+        facts = facts.join(pl.DataFrame(wrapped, schema, orient="row"), on=["digest", "name"])
+        return facts.select("op", "wraps").drop_nulls()
 
     def collective_facts(self, shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
         from xprof_frames.hlo import collectives, programs
@@ -86,22 +86,22 @@ def _global_id(details: bytes | None) -> int | None:
     except DecodeError:
         return None
     values = {fields[n].field_number: fields[n].data for n in range(len(fields))}
-    found = values.get(_GLOBAL_CORE_ID, 0)  # a zero is not stored
-    return found if isinstance(found, int) and found < 2**32 else None
+    facts = values.get(_GLOBAL_CORE_ID, 0)  # a zero is not stored
+    return facts if isinstance(facts, int) and facts < 2**32 else None
 
 
 class TpuCommunication(XlaCommunication):
     """What a TPU adds: barriers, ids within the job, and offloads to SparseCores."""
 
     def wrapped(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:
-        found = super().wrapped(shard, definitions)
+        facts = super().wrapped(shard, definitions)
         if self.is_helper or not (typed := offloads.typed(shard)).height:
-            return found
+            return facts
         typed = typed.filter(offload_type="OFFLOAD_COLLECTIVE")
         offloaded = definitions.join(
             typed, on=["plane_row", "program_id", "name"], how="semi", nulls_equal=True
         )
-        return pl.concat([found, offloaded.select("op", wraps=pl.lit(OTHER))]).unique("op", keep="first")
+        return pl.concat([facts, offloaded.select("op", wraps=pl.lit(OTHER))]).unique("op", keep="first")
 
     def barriers(self, shard: Shard) -> pl.DataFrame:
         lines = (pl.col("line") == "XLA TraceMe") & (pl.col("core_type") == self.core_type)

@@ -40,8 +40,8 @@ def _by_name(shard: Shard, lines: Array, stages: Array) -> _Found:
     numbers[entries] = np.arange(len(entries))
     is_op = numbers >= 0
     batches = space.batches(lines) if len(entries) else []
-    found = in_threads(lambda rows: subset(rows, np.flatnonzero(is_op[space.events.metadata[rows]])), batches)
-    rows = np.concatenate([np.empty(0, np.int64), *found])
+    named = in_threads(lambda rows: subset(rows, np.flatnonzero(is_op[space.events.metadata[rows]])), batches)
+    rows = np.concatenate([np.empty(0, np.int64), *named])
     rows = rows[~np.isin(rows, stages)]
     return rows, numbers[space.events.metadata[rows]], parsed
 
@@ -78,12 +78,12 @@ def _candidates(shard: Shard) -> list[_Found]:
         return rows[np.isin(space.line_of(rows), lines)]
 
     stages, annotated = having("_ipl_stage_id"), having("tf_op")
-    found = [_by_name(shard, lines, stages)]
+    named = [_by_name(shard, lines, stages)]
     if len(stages):
-        found.append(_by_stage(shard, stages))
+        named.append(_by_stage(shard, stages))
     if len(annotated):
-        found.append(_by_stat(shard, annotated))
-    return found
+        named.append(_by_stat(shard, annotated))
+    return named
 
 
 class Threads(Backend):

@@ -120,10 +120,10 @@ def _of_kernels(shard: Shard, batches: Sequence[Rows]) -> Ops:
 
 def _graph_problems(shard: Shard) -> list[tuple[int, Problem]]:
     """By `host_key`, the kernels of graphs that have no instruction, and traces that start in a graph."""
-    found = _ops(shard)
-    known = found.definitions.select("plane_row", "module", "program_id", "is_unplaced", "is_mid_run")
+    gpu_ops = _ops(shard)
+    known = gpu_ops.definitions.select("plane_row", "module", "program_id", "is_unplaced", "is_mid_run")
     known = known.with_columns(layout.planes(shard)["host_key"].gather(known["plane_row"]))
-    ran = found.executions.group_by("op").agg(pl.col("start_ps").min(), kernels=pl.len())
+    ran = gpu_ops.executions.group_by("op").agg(pl.col("start_ps").min(), kernels=pl.len())
     ran = (
         known[ran["op"]]
         .hstack(ran)
@@ -154,15 +154,15 @@ def _graph_problems(shard: Shard) -> list[tuple[int, Problem]]:
 
 def _started_ops(shard: Shard, rows: Array) -> pl.Series:
     """For these kernels, a number for the op that each starts. Null within an execution or a graph."""
-    found = _ops(shard)
-    ran = found.executions
-    alike = first_alike(found.definitions.select("name", "kernel"))
+    gpu_ops = _ops(shard)
+    ran = gpu_ops.executions
+    alike = first_alike(gpu_ops.definitions.select("name", "kernel"))
     kernels = ran.select(
         "event_id",
         "start_ps",
         executions.execution_column(ran, "execution_id"),
         op=pl.Series(alike).gather(ran["op"]),
-        plane=found.definitions["plane_row"].gather(ran["op"]),
+        plane=gpu_ops.definitions["plane_row"].gather(ran["op"]),
         launch=event_data.stat(shard, "correlation_id", ran["event_id"].to_numpy()),
     )
     start, launch = pl.col("start_ps"), pl.col("launch")

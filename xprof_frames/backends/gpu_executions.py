@@ -175,5 +175,5 @@ def _with_repeats(kernels: pl.DataFrame) -> pl.DataFrame:
     anchors = kernels.with_columns(anchor=kernel.get(rarest).over("stretch"), lead=rarest.over("stretch"))
     is_last = kernel == kernel.last().over("stretch")
     starts = pl.when(is_last).then(pl.col("at") + 1).otherwise(pl.col("at") - pl.col("lead"))
-    found = anchors.select(starts.filter(kernel == pl.col("anchor"))).to_series()
-    return kernels.with_columns(repeats=pl.col("at").is_in(found.implode()))
+    repeats = anchors.select(starts.filter(kernel == pl.col("anchor"))).to_series()
+    return kernels.with_columns(repeats=pl.col("at").is_in(repeats.implode()))

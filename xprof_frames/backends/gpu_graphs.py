@@ -94,13 +94,13 @@ def places(shard: Shard, sites: pl.DataFrame, kernels: pl.DataFrame) -> pl.DataF
                 )
                 for part in parts
             )
-            found = zip(
+            fitted = zip(
                 own["node"],
                 fit(schedule_of(model.module), *seen, streams > 1),
                 own["duration_ps"],
                 strict=True,
             )
-            rows += [(node, *place, first, time) for node, place, time in found if place and node in wanted]
+            rows += [(node, *place, first, time) for node, place, time in fitted if place and node in wanted]
     placed = pl.DataFrame(rows, {**_PLACES, "example": pl.Int64, "duration_ps": pl.Int64}, orient="row")
     execution = "example", "instruction", pl.col("starts_execution").cum_sum().over("example", "instruction")
     is_longest = pl.int_range(pl.len()) == pl.col("duration_ps").arg_max()

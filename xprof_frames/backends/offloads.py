@@ -131,16 +131,16 @@ _RULES = (
 
 def _launch_rows(modules: pl.DataFrame, launched: pl.DataFrame) -> Array:
     """Per execution, the row of its launch, or -1. Each rule pairs what those before it have left."""
-    found, is_free = np.full(modules.height, -1), ~launched["is_wait"].to_numpy()
+    linked, is_free = np.full(modules.height, -1), ~launched["is_wait"].to_numpy()
     for rule, needed in _RULES:
-        if modules[needed].count() and (found < 0).any() and is_free.any():
+        if modules[needed].count() and (linked < 0).any() and is_free.any():
             pairs = rule(
-                modules.with_row_index("row").lazy().filter(pl.Series(found < 0)),
+                modules.with_row_index("row").lazy().filter(pl.Series(linked < 0)),
                 launched.with_row_index("launch_row").lazy().filter(pl.Series(is_free)),
             )
             rows, launch_rows = pairs.select("row", "launch_row").collect(engine="in-memory").to_numpy().T
-            found[rows], is_free[launch_rows] = launch_rows, False
-    return found
+            linked[rows], is_free[launch_rows] = launch_rows, False
+    return linked
 
 
 @remembered
@@ -148,18 +148,18 @@ def executions(shard: Shard) -> pl.DataFrame:
     """One row per SparseCore module event, with `launch_event_id` and `launch_op` where they are known."""
     modules, launched = _modules(shard), launches(shard)
     rows = _launch_rows(modules, launched)
-    found = modules.with_columns(
+    linked = modules.with_columns(
         take(launched["launch_event_id"], rows),
         take(launched["launch_op"], rows),
         pl.col("offload_start_id").fill_null(take(launched["offload_start_id"], rows)),
     )
-    if not found["launch_op"].has_nulls():
-        return found
+    if not linked["launch_op"].has_nulls():
+        return linked
     # A key names the launching op, even where the launch of this one execution was not traced.
     starts = launched.filter(~pl.col("is_wait")).sort("start_ps", "launch_event_id")
     of_keys = starts.unique(KEY, keep="first").select(*KEY, "launch_op")
     key_ops = modules.join(of_keys, on=KEY, how="left", maintain_order="left")["launch_op"]
-    return found.with_columns(pl.col("launch_op").fill_null(key_ops))
+    return linked.with_columns(pl.col("launch_op").fill_null(key_ops))
 
 
 @remembered
@@ -173,9 +173,9 @@ def typed(shard: Shard) -> pl.DataFrame:
         )
     # The async line shows an op under another name.
     in_text = pl.lit(event_data.names(shard, rows, "long_name")).str.extract("^%([^ ]+) = ")
-    found = event_data.spans(shard, rows).with_columns(
+    linked = event_data.spans(shard, rows).with_columns(
         name=pl.coalesce(in_text, event_data.names(shard, rows)),
         program_id=event_data.metadata_stat(shard, "program_id", rows),
         offload_type=event_data.stat(shard, "offload_type", rows, pl.String),
     )
-    return found.filter(~pl.col("offload_type").is_in(_NO_TYPE))
+    return linked.filter(~pl.col("offload_type").is_in(_NO_TYPE))

@@ -62,8 +62,8 @@ def _modules(shard: Shard) -> pl.DataFrame:
     events = shard.space.rows_of(layout.lines_where(shard, pl.col("line_kind") == "modules"))
     entries = np.unique(shard.space.events.metadata[events])
     is_program = shard.space.metadata["name"].gather(entries).str.ends_with(")").fill_null(False).to_numpy()
-    found = carried.identify(shard, np.append(carried.entry_rows(shard), entries[is_program]))
-    return found.unique(["host_key", "program_id"], keep="first")
+    module_rows = carried.identify(shard, np.append(carried.entry_rows(shard), entries[is_program]))
+    return module_rows.unique(["host_key", "program_id"], keep="first")
 
 
 def _without_repeats(shard: Shard, rows: Rows) -> Rows:
@@ -124,16 +124,16 @@ class TensorCore(_TpuCore):
     core_type, rank, plane_pattern = "TENSOR_CORE", 1, r"/device:((TPU:\d+)(?!\d| SparseCore).*)"
 
     def ops(self, shard: Shard) -> Ops:
-        found = executions.ops_from_events(
+        tpu_ops = executions.ops_from_events(
             shard, self._batches(shard), partial(_definitions, shard), partial(_marks, shard)
         )
         if _TIME_SCALE not in shard.space.event_stats:
-            return found
+            return tpu_ops
         scale = event_data.own_stat(
-            shard, _TIME_SCALE, found.executions["event_id"].cast(pl.Int64).to_numpy()
+            shard, _TIME_SCALE, tpu_ops.executions["event_id"].cast(pl.Int64).to_numpy()
         )
-        scaled = (scale * found.executions["duration_ps"]).fill_nan(None).clip(0, TIME_MAX).cast(pl.Int64)
-        return replace(found, executions=found.executions.with_columns(normalized_time_ps=scaled))
+        scaled = (scale * tpu_ops.executions["duration_ps"]).fill_nan(None).clip(0, TIME_MAX).cast(pl.Int64)
+        return replace(tpu_ops, executions=tpu_ops.executions.with_columns(normalized_time_ps=scaled))
 
     def async_ops(self, shard: Shard) -> Ops:
         def describe(examples: Array) -> pl.DataFrame:
@@ -176,15 +176,17 @@ class SparseCore(_TpuCore):
         def describe(examples: Array) -> pl.DataFrame:
             origins = offloaded.select("launch_op", "offload_core_id", "offload_start_id", "has_key")
             origins = take_frame(origins, offloads.containing_execution(shard, examples))
-            found = _definitions(shard, examples).hstack(origins)
-            return found.with_columns(pl.col("is_counted") & pl.col("has_key").fill_null(False))
+            tpu_ops = _definitions(shard, examples).hstack(origins)
+            return tpu_ops.with_columns(pl.col("is_counted") & pl.col("has_key").fill_null(False))
 
-        found = executions.ops_from_events(
+        tpu_ops = executions.ops_from_events(
             shard, batches, describe, lambda rows: [*_marks(shard, rows), offloads.origins(shard, rows)]
         )
-        inside = offloads.containing_execution(shard, found.executions["event_id"].cast(pl.Int64).to_numpy())
+        inside = offloads.containing_execution(
+            shard, tpu_ops.executions["event_id"].cast(pl.Int64).to_numpy()
+        )
         return replace(
-            found, executions=found.executions.with_columns(take(offloaded["launch_event_id"], inside))
+            tpu_ops, executions=tpu_ops.executions.with_columns(take(offloaded["launch_event_id"], inside))
         )
 
     def xprof_spans(self, shard: Shard, complete: bool) -> pl.DataFrame:

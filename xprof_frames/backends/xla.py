@@ -68,12 +68,12 @@ def _moved_by_cache(shard: Shard) -> pl.DataFrame:
 
 def program_ids(shard: Shard, rows: Array) -> pl.Series:
     """For these events, the id that their program has in the run."""
-    found = _recorded_programs(shard, rows)
+    ids = _recorded_programs(shard, rows)
     if len(cpu_ops(shard)) and (moved := _moved_by_cache(shard)).height:
-        found = found.with_columns(module=event_data.stat(shard, "hlo_module", rows))
-        found = found.join(moved, on=found.columns, how="left", maintain_order="left")
-        found = found.with_columns(program_id=pl.coalesce("carried_id", "program_id"))
-    return carried.with_ids(found, carried.run_ids(shard))["program_id"]
+        ids = ids.with_columns(module=event_data.stat(shard, "hlo_module", rows))
+        ids = ids.join(moved, on=ids.columns, how="left", maintain_order="left")
+        ids = ids.with_columns(program_id=pl.coalesce("carried_id", "program_id"))
+    return carried.with_ids(ids, carried.run_ids(shard))["program_id"]
 
 
 def run_ids(shard: Shard, rows: Array) -> pl.Series:
@@ -195,9 +195,9 @@ class _Finder:
         from xprof_frames.hlo.schedule import CONTROL_FLOW
 
         by_row = list(self._rows)
-        found = [(host, by_row[row] if row >= 0 else None) for host, row in zip(hosts, rows, strict=True)]
-        active = {(host, each.computation) for host, each in found if each}
+        placed = [(host, by_row[row] if row >= 0 else None) for host, row in zip(hosts, rows, strict=True)]
+        active = {(host, each.computation) for host, each in placed if each}
         return [
             bool(each and each.opcode in CONTROL_FLOW and any((host, body) in active for body in each.calls))
-            for host, each in found
+            for host, each in placed
         ]

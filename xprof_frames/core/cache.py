@@ -63,8 +63,8 @@ def figures(**columns: DType) -> Callable[[_Query], _Query]:
                 return shard.names.hstack(
                     pl.DataFrame([[row[name] for name in schema] for row in rows], schema, orient="row")
                 )
-            found = shard.names.join(query(shard), on="host_key", how="left", maintain_order="left")
-            return shard.names.hstack(conform(found, schema))
+            known = shard.names.join(query(shard), on="host_key", how="left", maintain_order="left")
+            return shard.names.hstack(conform(known, schema))
 
         remembering = per_filter(look_up)
         FIGURES[remembering] = schema

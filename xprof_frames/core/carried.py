@@ -76,12 +76,12 @@ def identify(shard: Shard, rows: Array) -> pl.DataFrame:
 @remembered
 def by_own_id(shard: Shard) -> dict[tuple[int, int], Program]:
     """The programs of a shard's hosts, by `host_key` and the id that they have there."""
-    rows, found = entry_rows(shard), dict[tuple[int, int], Program]()
+    rows, carried = entry_rows(shard), dict[tuple[int, int], Program]()
     protos = (stat_columns.column(shard.space.metadata_stats, name, rows, pl.Binary) for name in HLO_STATS)
     for (host, number, name), *data in zip(identify(shard, rows).rows(), *protos, strict=True):
-        if (host, number) not in found or not found[host, number].data:
-            found[host, number] = Program(number, name, next(filter(None, data), None))
-    return found
+        if (host, number) not in carried or not carried[host, number].data:
+            carried[host, number] = Program(number, name, next(filter(None, data), None))
+    return carried
 
 
 @figures(program_ids=pl.List(pl.UInt64), program_fingerprints=pl.List(pl.UInt64))

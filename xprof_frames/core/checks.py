@@ -33,14 +33,14 @@ _NOTED = re.compile(r"(error|warning) \((\w+)\): (.*)", re.S)
 @fact
 def findings(space: Space) -> list[tuple[Any, ...]]:
     """The fields of each `Problem` in a file's content."""
-    found = (
+    reported = (
         *space.problems,
         *_capture_trouble(space),
         *_dangling_ids(space),
         *_odd_times(space),
         *_misfits(space),
     )
-    return [astuple(problem) for problem in found if problem.count]
+    return [astuple(problem) for problem in reported if problem.count]
 
 
 def problems(host: Host) -> list[Problem]:
@@ -62,10 +62,10 @@ def _with_count(problem: Problem) -> str:
     return f"{problem.message} ({problem.count:,})" if problem.count > 1 else problem.message
 
 
-def noted(space: Space, found: Iterable[Problem]) -> Space:
+def noted(space: Space, reported: Iterable[Problem]) -> Space:
     """The Space with these problems among its errors, where a written file keeps them."""
     notes = (
-        f"{each.severity} ({each.kind}): {_with_count(each)}" for each in found if each.severity != "info"
+        f"{each.severity} ({each.kind}): {_with_count(each)}" for each in reported if each.severity != "info"
     )
     return replace(
         space, errors=(*space.errors, *(each for each in dict.fromkeys(notes) if each not in space.errors))

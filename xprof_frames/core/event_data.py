@@ -86,11 +86,11 @@ def on_threads(shard: Shard, name: str) -> Array:
     space = shard.space
     if name not in space.event_stats and name not in space.metadata_stats:
         return np.empty(0, np.int64)
-    found = [np.empty(0, np.int64)]
+    result = [np.empty(0, np.int64)]
     for rows in space.batches(layout.lines_of(shard, "HOST", "thread")):
         if name in space.metadata_stats or stat_columns.locate(space.event_stats[name], rows) is not None:
-            found.append(carrying(shard, name, row_numbers(rows)))
-    return np.concatenate(found)
+            result.append(carrying(shard, name, row_numbers(rows)))
+    return np.concatenate(result)
 
 
 def occurrences(shard: Shard, rows: Rows) -> Array:
@@ -150,15 +150,15 @@ def extents(
 
     With `entries`, a flag per metadata entry, only the events of those count.
     """
-    found = [np.empty((3, 0), np.int64)]
+    result = [np.empty((3, 0), np.int64)]
     for rows in kept_batches(shard, lines):
         if entries is not None and not (chosen := entries[shard.space.events.metadata[rows]]).all():
             rows = row_numbers(rows)[chosen]
         if row_count(rows):
             (starts, durations), (cuts, lines_met) = times(shard, rows), layout.line_runs(shard.space, rows)
             first, last = np.minimum.reduceat(starts, cuts), np.maximum.reduceat(starts + durations, cuts)
-            found.append(np.stack([lines_met, first, last]))
-    line, starts, ends = np.concatenate(found, axis=1)
+            result.append(np.stack([lines_met, first, last]))
+    line, starts, ends = np.concatenate(result, axis=1)
     return having(
         layout.lines(shard)[["plane_row", "device"]][line], start_ps=pl.Series(starts), end_ps=pl.Series(ends)
     )
@@ -181,8 +181,8 @@ def nest(shard: Shard, rows: Rows, starts: Array, durations: Array) -> tuple[Arr
         parents = sweep.parents(*placed)
         return parents, sweep.self_times(parents, durations)
     timed, parents = np.flatnonzero(~aggregated), np.full(row_count(rows), -1)
-    found = sweep.parents(placed[0][timed], placed[1][timed])
-    parents[timed] = np.where(found < 0, -1, timed[found])
+    result = sweep.parents(placed[0][timed], placed[1][timed])
+    parents[timed] = np.where(result < 0, -1, timed[result])
     recorded = own_stat(shard, "self_duration_ps", rows).clip(0, TIME_MAX).fill_null(-1).to_numpy()
     return parents, np.where(aggregated & (recorded >= 0), recorded, sweep.self_times(parents, durations))
 
@@ -195,8 +195,8 @@ def self_times(shard: Shard, rows: Rows, starts: Array, durations: Array) -> Arr
     if is_plain and load.is_native():
         from xprof_frames.formats import shortcuts
 
-        if (found := shortcuts.self_times(starts, durations)) is not None:
-            return found
+        if (result := shortcuts.self_times(starts, durations)) is not None:
+            return result
     return nest(shard, rows, starts, durations)[1]
 
 

@@ -28,10 +28,10 @@ _ONE_DAY_NS = 86_400 * 10**9
 def _classify(name: str) -> tuple[str, str | None, str | None, str | None]:
     """A plane's `plane_kind`, `device`, `chip` and `core_type`."""
     for core_type, backend in BACKENDS.items():
-        if backend.plane_pattern and (found := re.match(backend.plane_pattern, name)):
+        if backend.plane_pattern and (classified := re.match(backend.plane_pattern, name)):
             if backend.side == "host":
                 return "host", None, None, core_type
-            return "device", found[1], found.groups()[-1], core_type
+            return "device", classified[1], classified.groups()[-1], core_type
     if name.startswith(("/device:CUSTOM:", "/custom:")):
         return "custom", None, None, None
     if name.startswith("/host:") or name in ("Host CPUs", "Syscalls"):
@@ -47,9 +47,9 @@ def planes(shard: Shard) -> pl.DataFrame:
     listed = names.to_list()
     kinds = {name: _classify(name or "") for name in set(listed)}
     schema = dict.fromkeys(["plane_kind", "device", "chip", "core_type"], pl.String)
-    found = pl.DataFrame([kinds[name] for name in listed], schema, orient="row")
+    classified = pl.DataFrame([kinds[name] for name in listed], schema, orient="row")
     rows = pl.Series("plane_row", np.arange(len(names)))
-    return found.hstack([names, rows, *shard.names[shard.space.host_of_planes]])
+    return classified.hstack([names, rows, *shard.names[shard.space.host_of_planes]])
 
 
 @remembered

@@ -204,8 +204,8 @@ def _thread_parents(shard: Shard, with_frames: bool) -> tuple[Array, Array]:
     lines = layout.lines_of(shard, "HOST", "thread")
 
     def parents_of(batch: Rows) -> Array:
-        found = event_data.nest(shard, batch, *layout.own_times(shard, batch))[0]
-        return np.where(found < 0, -1, subset(batch, found))
+        nested = event_data.nest(shard, batch, *layout.own_times(shard, batch))[0]
+        return np.where(nested < 0, -1, subset(batch, nested))
 
     rows, batches = shard.space.rows_of(lines), shard.space.batches(lines)
     if not with_frames:
@@ -254,17 +254,17 @@ def led_by(shard: Shard, marked: Array, *, with_frames: bool = True) -> tuple[Ar
     linked[position[effects]] = position[causes]
     is_marked = np.zeros(len(rows), bool)
     is_marked[position[marked]] = True
-    found = sweep.nearest_marked(linked, is_marked)
+    nearest = sweep.nearest_marked(linked, is_marked)
     # Where an event's link leads to no marked event, its parent on the thread still may.
     for parents in (nested, linked):
-        via = sweep.nearest_marked(parents, found >= 0)
-        found = np.where(via < 0, -1, found[via])
-    origins = found[position[launched]]
+        via = sweep.nearest_marked(parents, nearest >= 0)
+        nearest = np.where(via < 0, -1, nearest[via])
+    origins = nearest[position[launched]]
     kernels = ranges(firsts[origins >= 0], counts[origins >= 0])
     of_kernels, is_free = np.repeat(rows[origins[origins >= 0]], counts[origins >= 0]), ~takes_part[kernels]
     if not is_free.all():
         kernels, of_kernels = kernels[is_free], of_kernels[is_free]
-    return np.append(rows[found >= 0], kernels), np.append(rows[found[found >= 0]], of_kernels)
+    return np.append(rows[nearest >= 0], kernels), np.append(rows[nearest[nearest >= 0]], of_kernels)
 
 
 def nearest_cause(shard: Shard, marked: Array) -> Array:

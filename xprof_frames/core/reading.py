@@ -83,14 +83,14 @@ def _read_small(inputs: Sequence[Input], limits: Limits) -> dict[int, Host | Non
     small = [number for number, each in enumerate(inputs) if each.is_small]
     if len(small) < 2:
         return {}
-    found: dict[int, Host | None] = {}
+    read: dict[int, Host | None] = {}
     for first in range(0, len(small), _TOGETHER):
         numbers = small[first : first + _TOGETHER]
         batch = [inputs[number] for number in numbers]
         with contextlib.suppress(FileError):  # reading that file alone will report it
             hosts = read_together(batch, [each.read() for each in batch], limits)
-            found.update(zip(numbers, hosts, strict=True))
-    return found
+            read.update(zip(numbers, hosts, strict=True))
+    return read
 
 
 def read_hosts(inputs: Sequence[Input], limits: Limits, on_error: str) -> tuple[list[Host], pl.DataFrame]:

@@ -28,14 +28,14 @@ def originals(inputs: Sequence[Input], likenesses: Mapping[int, Hashable], limit
     alike: dict[Hashable, list[int]] = {}
     for position, key in likenesses.items():
         alike.setdefault((inputs[position].run, key), []).append(position)
-    found = {}
+    firsts = {}
     for positions in alike.values():
         if len(positions) > 1:
             first: dict[Hashable, int] = {}
             # Copies get the longer names, such as "host0 (1)".
             for position in sorted(positions, key=lambda each: len(inputs[each].stem or "")):
-                found[position] = first.setdefault(_digest(inputs[position], limits), position)
-    return {position: original for position, original in found.items() if position != original}
+                firsts[position] = first.setdefault(_digest(inputs[position], limits), position)
+    return {position: original for position, original in firsts.items() if position != original}
 
 
 def problem(copy: Input) -> Problem:

@@ -195,9 +195,9 @@ class _Peers:
         partial = (run for run, count in counts.items() if count < len(self._runs.get(run, ())))
         if missing := [run for run in partial if (name, run) not in self._settled]:
             shards = Shards((host for run in missing for host in self._runs[run]), None, self._recent, self)
-            found = _ACROSS_RUN[name](shard.whole for shard in shards)
-            of_runs = found.partition_by("run", as_dict=True)
-            self._settled |= {(name, run): of_runs.get((run,), found.clear()) for run in missing}
+            concluded = _ACROSS_RUN[name](shard.whole for shard in shards)
+            of_runs = concluded.partition_by("run", as_dict=True)
+            self._settled |= {(name, run): of_runs.get((run,), concluded.clear()) for run in missing}
         return {run: self._settled[name, run] for run in counts if (name, run) in self._settled}
 
     def settled_for(self, hosts: Sequence[Host]) -> "_Peers":

@@ -169,8 +169,8 @@ def locate(stat: Stat | None, rows: Rows) -> Rows | None:
         positions = np.full(stop - first, -1)
         positions[owners - np.uint32(first)] = np.arange(window.start, window.stop)
         return positions if isinstance(rows, slice) else np.asarray(positions[rows - first])
-    found = np.searchsorted(owners, rows.astype(np.uint32), "right") - 1
-    return np.where(owners[found] == rows, found + window.start, -1)
+    places = np.searchsorted(owners, rows.astype(np.uint32), "right") - 1
+    return np.where(owners[places] == rows, places + window.start, -1)
 
 
 def column(stats: Stats, name: str, rows: Rows, dtype: DType | None = None) -> pl.Series:

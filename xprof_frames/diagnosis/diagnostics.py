@@ -55,7 +55,7 @@ def plan(shards: Shards) -> Plan:
 
 def table(shards: Shards, unread: pl.DataFrame) -> pl.LazyFrame:
     """The diagnostics of these hosts, and then `unread`: those of the files that were skipped."""
-    found = lazy.scan(
+    of_hosts = lazy.scan(
         shards, DIAGNOSTICS.schema, lambda some, _: [lazy.part_of(run(some, plan(some)))], "run"
     )
-    return pl.concat([found, unread.lazy()], how="diagonal") if unread.height else found
+    return pl.concat([of_hosts, unread.lazy()], how="diagonal") if unread.height else of_hosts

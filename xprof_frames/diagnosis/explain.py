@@ -90,7 +90,7 @@ def _roofline(ops: pl.DataFrame) -> Lines:
         )
 
 
-def lines_of(ops: pl.DataFrame, hlo: pl.DataFrame, run: Row, found: pl.DataFrame) -> Lines:
+def lines_of(ops: pl.DataFrame, hlo: pl.DataFrame, run: Row, diagnosed: pl.DataFrame) -> Lines:
     """The lines on some rows of `claims`, largest first. `run` is a row of `time_split`, if there is one."""
     op, span = ops.row(0, named=True), run.get("mean_step_time_ps") or run.get("total_time_ps")
     count = ops.n_unique(["program_id", "name"])
@@ -121,7 +121,7 @@ def lines_of(ops: pl.DataFrame, hlo: pl.DataFrame, run: Row, found: pl.DataFrame
     if not told.height and op["shape"]:
         yield "Result", op["shape"]
     yield from told["section", "text"].rows()
-    for finding in found.filter(pl.col("rule").is_in(ops["rule"].drop_nulls().to_list())).iter_rows(
+    for finding in diagnosed.filter(pl.col("rule").is_in(ops["rule"].drop_nulls().to_list())).iter_rows(
         named=True
     ):
         yield from (("Findings", finding[name]) for name in ("message", "advice"))
@@ -152,12 +152,12 @@ def _chosen(ops: pl.DataFrame, name: str) -> pl.DataFrame:
     raise unknown("op, family, layer or line that ran", name, list(dict.fromkeys(filter(None, known))))
 
 
-def _explained(found: dict[str, pl.DataFrame], hlo: pl.DataFrame) -> pl.DataFrame:
-    run = next(found["split"].iter_rows(named=True), {})
-    return screen.frame(lines_of(found["ops"], hlo, run, found["findings"]))
+def _explained(answers: dict[str, pl.DataFrame], hlo: pl.DataFrame) -> pl.DataFrame:
+    run = next(answers["split"].iter_rows(named=True), {})
+    return screen.frame(lines_of(answers["ops"], hlo, run, answers["findings"]))
 
 
 def plan(name: str, unread: pl.DataFrame) -> Plan:
     ops = Combined(_chosen, claims.plan(), name)
     first = together(ops=ops, split=overview.time_split(), findings=findings.plan(unread))
-    return After(first, lambda found: Combined(_explained, found, instructions(found["ops"].head(1))))
+    return After(first, lambda answers: Combined(_explained, answers, instructions(answers["ops"].head(1))))

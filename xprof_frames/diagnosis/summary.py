@@ -204,39 +204,39 @@ def _op_lines(ops: pl.DataFrame, devices: pl.DataFrame) -> Lines:
         yield "Top host ops" if core_type == "HOST" else "Top ops", line
 
 
-def _of_run(found: dict[str, pl.DataFrame], tokens: float | None) -> Lines:
-    run = found["overview"].row(0, named=True)
+def _of_run(answers: dict[str, pl.DataFrame], tokens: float | None) -> Lines:
+    run = answers["overview"].row(0, named=True)
     yield "Run", run["run"]
-    if not run["events"] and found["filtered"].height:
+    if not run["events"] and answers["filtered"].height:
         yield "Trace", "the filter leaves no events"
-    elif not run["events"] and found["largest_program"].height:
+    elif not run["events"] and answers["largest_program"].height:
         yield "Trace", "none: these are compiled programs; see peak_memory, buffers and hlo"
-        yield from _memory_lines(run, found["largest_program"])
+        yield from _memory_lines(run, answers["largest_program"])
     else:
-        yield from _trace_lines(run, found, tokens)
-    yield from (("Findings", line) for line in _finding_lines(run, found["findings"]))
+        yield from _trace_lines(run, answers, tokens)
+    yield from (("Findings", line) for line in _finding_lines(run, answers["findings"]))
 
 
-def _finding_lines(run: _Figures, found: pl.DataFrame) -> Iterator[str]:
-    messages = found.filter(pl.col("rule") != "lost_data")["message"]  # The line "Trace" tells of that.
+def _finding_lines(run: _Figures, diagnosed: pl.DataFrame) -> Iterator[str]:
+    messages = diagnosed.filter(pl.col("rule") != "lost_data")["message"]  # The line "Trace" tells of that.
     yield from messages.head(_MOST_FINDINGS)
     if len(messages) > _MOST_FINDINGS:
         yield f"and {len(messages) - _MOST_FINDINGS} more; see `findings`"
     # Without device time, most rules had nothing to look at.
-    if found.is_empty() and run["total_time_ps"] is not None:
+    if diagnosed.is_empty() and run["total_time_ps"] is not None:
         yield "none: no rule found anything"
 
 
-def _trace_lines(run: _Figures, found: dict[str, pl.DataFrame], tokens: float | None) -> Lines:
+def _trace_lines(run: _Figures, answers: dict[str, pl.DataFrame], tokens: float | None) -> Lines:
     size = f"{count_text(run['devices'], 'device')} on {count_text(run['hosts'], 'host')}"
     yield "Hardware", f"{run['hardware'] or 'unknown'}: {size}, {count_text(run['events'], 'event')}"
-    yield "Trace", _completeness(found["trouble"]["message"], found["untraced"].height)
+    yield "Trace", _completeness(answers["trouble"]["message"], answers["untraced"].height)
     yield from (("Steps", line) for line in _step_lines(run, tokens))
-    yield from _kind_lines(found["kinds"])
+    yield from _kind_lines(answers["kinds"])
     yield from _time_lines(run)
-    yield from _budget_lines(found["budget"])
-    yield from _memory_lines(run, found["largest_program"])
-    yield from _op_lines(found["ops"], found["devices"])
+    yield from _budget_lines(answers["budget"])
+    yield from _memory_lines(run, answers["largest_program"])
+    yield from _op_lines(answers["ops"], answers["devices"])
 
 
 def _listed(of_runs: pl.DataFrame) -> pl.DataFrame:
@@ -270,7 +270,7 @@ def unread_of(run: str, unread: pl.DataFrame) -> pl.DataFrame:
 
 
 def plan_of_one_run(unread: pl.DataFrame, tokens: float | None = None) -> Plan:
-    found = together(
+    answers = together(
         overview=overview.plan(unread),
         findings=findings.plan(unread),
         largest_program=largest_program.plan(),
@@ -282,7 +282,7 @@ def plan_of_one_run(unread: pl.DataFrame, tokens: float | None = None) -> Plan:
         kinds=step_kinds.plan(),
         budget=budget.plan(["user_line", "family"]),
     )
-    return Combined(screen.frame, Combined(_of_run, found, tokens))
+    return Combined(screen.frame, Combined(_of_run, answers, tokens))
 
 
 def plan(hosts: Sequence[Host], unread: pl.DataFrame, tokens: float | None = None) -> Plan:
@@ -295,8 +295,8 @@ def plan(hosts: Sequence[Host], unread: pl.DataFrame, tokens: float | None = Non
     return Combined(screen.frame, Combined(_of_runs, runs.ANSWER.plan(), trend.plan("step_time_ps")))
 
 
-def _as_markdown(lines: pl.DataFrame, parts: pl.DataFrame | None, found: pl.DataFrame | None) -> str:
-    if parts is None or found is None:
+def _as_markdown(lines: pl.DataFrame, parts: pl.DataFrame | None, diagnosed: pl.DataFrame | None) -> str:
+    if parts is None or diagnosed is None:
         return markdown.fenced(screen.as_text(lines).split("\n")) + "\n"
     figures = lines.filter(
         pl.col("section").is_in(["Hardware", "Trace", "Steps", "Time", "Utilization", "Profiler", "Memory"])
@@ -309,7 +309,7 @@ def _as_markdown(lines: pl.DataFrame, parts: pl.DataFrame | None, found: pl.Data
         .to_list(),
         "Findings": [
             f"{message}. {advice}"
-            for message, advice in found.head(_MOST_FINDINGS)["message", "advice"].rows()
+            for message, advice in diagnosed.head(_MOST_FINDINGS)["message", "advice"].rows()
         ],
         "Budget": parts.filter(pl.col("share") >= _NOTABLE_SHARE).select(budget.LABEL, "time_ps", "share"),
         "Opportunities": lines.filter(section="Opportunity")["text"].to_list(),

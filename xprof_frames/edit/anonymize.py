@@ -24,16 +24,16 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _paths_in(hosts: Sequence[Host]) -> set[str]:
-    found, pattern = set[str](), re.compile(f"{source_paths.START}(?:{source_paths.PATTERN})")
+    paths, pattern = set[str](), re.compile(f"{source_paths.START}(?:{source_paths.PATTERN})")
 
     def note(text: str) -> str:
-        found.update(pattern.findall(text))
+        paths.update(pattern.findall(text))
         return text
 
     reader = Rewriter(note)
     for host in hosts:
         reader.space(Shard.of(host).space)
-    return found
+    return paths
 
 
 def _rewriter(names: Mapping[str, str], paths: Mapping[str, str], prefixes: Mapping[str, str]) -> Rewriter:

@@ -69,11 +69,11 @@ def load_programs(source: HloSource, program_id: int | None) -> list[Program]:
 
 
 def save_programs(shards: Shards, folder: PathLike) -> list[str]:
-    found: dict[int, Program] = {}
+    carried: dict[int, Program] = {}
     for program in (each for shard in shards for each in programs.programs(shard).values()):
-        found.setdefault(program.id, program)
+        carried.setdefault(program.id, program)
     files = []
-    for _, program in sorted(found.items()):
+    for _, program in sorted(carried.items()):
         if program.data:
             files.append(
                 Location.of(folder) / f"{safe_name(program.name or 'module')}({program.id}).hlo_proto.pb"

@@ -157,11 +157,13 @@ def with_flows(shard: Shard) -> Host:
 
 def with_instructions(shard: Shard) -> Host:
     """The host with the `hlo_op` of its graphs' kernels set to their instructions, where those are known."""
-    found = ops.ops_of(shard.whole, "device")
-    rows = found.executions["event_id"].to_numpy().astype(np.int64)
+    device_ops = ops.ops_of(shard.whole, "device")
+    rows = device_ops.executions["event_id"].to_numpy().astype(np.int64)
     in_graph = event_data.stat(shard, "hlo_op", rows).str.starts_with(GRAPH)
-    names = found.definitions.select(pl.when(~pl.col("is_unplaced")).then("name")).to_series()
+    names = device_ops.definitions.select(pl.when(~pl.col("is_unplaced")).then("name")).to_series()
     placed = (
-        pl.DataFrame({"row": rows, "name": names.gather(found.executions["op"])}).filter(in_graph).sort("row")
+        pl.DataFrame({"row": rows, "name": names.gather(device_ops.executions["op"])})
+        .filter(in_graph)
+        .sort("row")
     )
     return set_stat(shard, "hlo_op", placed["row"].to_numpy(), placed["name"])

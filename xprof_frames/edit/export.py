@@ -76,12 +76,12 @@ def _check_alone(targets: Sequence[Location]) -> None:
 
 def _with_history(space: Space, host: Host, unread: pl.DataFrame) -> Space:
     """The Space, with what reading its run could not read."""
-    found = [each for each in space.problems if each.kind != "duplicate"]
+    originals = [each for each in space.problems if each.kind != "duplicate"]
     if count := unread.filter(run=host.run, severity="error").height:
-        found.append(
+        originals.append(
             Problem("error", "unreadable", f"{count_text(count, 'file')} of the run could not be read")
         )
-    return checks.noted(space, found)
+    return checks.noted(space, originals)
 
 
 def write_xspace(

@@ -32,11 +32,11 @@ _NO_NAME = "\0"  # a text that no condition asks for
 def _of_ops(shard: Shard, columns: list[str]) -> pl.DataFrame:
     """Columns of `ops`, per visible event. For a host op that is also a device op, the device's."""
     parts, position, count = [], np.full(len(shard.space.events), -1), 0
-    for found in (ops.ops_of(shard, side) for side in reversed(ops.SIDES)):
-        values = {name: ops.column(shard, found, found.executions, name) for name in columns}
+    for side_ops in (ops.ops_of(shard, side) for side in reversed(ops.SIDES)):
+        values = {name: ops.column(shard, side_ops, side_ops.executions, name) for name in columns}
         parts.append(conform(pl.DataFrame(values), OPS.empty().select(columns).schema))
-        position[found.executions["event_id"].to_numpy()] = count + np.arange(found.executions.height)
-        count += found.executions.height
+        position[side_ops.executions["event_id"].to_numpy()] = count + np.arange(side_ops.executions.height)
+        count += side_ops.executions.height
     return take_frame(pl.concat(parts), position[events.kept_rows(shard)])
 
 
@@ -207,9 +207,9 @@ def relatives(shards: Shards, condition: pl.Expr, *, above: bool) -> list[Host]:
         if above:
             is_parent = np.zeros(len(parents) + 1, bool)
             is_parent[parents[marked]] = True
-            found = sweep.with_ancestors(parents, is_parent[:-1])
+            related = sweep.with_ancestors(parents, is_parent[:-1])
         else:
-            found = (parents >= 0) & (sweep.nearest_marked(parents, marked)[parents] >= 0)
-        kept = np.split(found if shard.kept is None else found & shard.kept, shard.event_bounds[1:])
+            related = (parents >= 0) & (sweep.nearest_marked(parents, marked)[parents] >= 0)
+        kept = np.split(related if shard.kept is None else related & shard.kept, shard.event_bounds[1:])
         result += [replace(host, kept=mask) for host, mask in zip(shard.hosts, kept, strict=False)]
     return result

@@ -112,10 +112,10 @@ def fusions(shard: Shard, host_key: int, program_id: int) -> Fusions | None:
         return None
 
 
-def _buffer_problem(found: buffers.Usage | Problem) -> Problem | None:
-    if isinstance(found, Problem):
-        return replace(found, message=f"{found.message}, so `buffers` and `peak_memory` lack it")
-    if untraced := sum(peak.untraced_bytes for peak in found.peaks):
+def _buffer_problem(outcome: buffers.Usage | Problem) -> Problem | None:
+    if isinstance(outcome, Problem):
+        return replace(outcome, message=f"{outcome.message}, so `buffers` and `peak_memory` lack it")
+    if untraced := sum(peak.untraced_bytes for peak in outcome.peaks):
         message = f"{untraced:,} bytes of temporaries have no heap trace, so they count as one block"
         return Problem("info", "untraced_buffers", message)
     return None
@@ -123,18 +123,18 @@ def _buffer_problem(found: buffers.Usage | Problem) -> Problem | None:
 
 def problems(shard: Shard, ran: pl.DataFrame) -> list[list[Problem]]:
     """Per host, what is wrong with its programs and their buffers, and those of `ran` that have no proto."""
-    found: list[list[Problem]] = [[] for _ in shard.hosts]
+    outcome: list[list[Problem]] = [[] for _ in shard.hosts]
     carried = {key: program for key, program in programs(shard).items() if program.data}
     for (host, number), program in carried.items():
         if isinstance(cause := _parse(shard.hosts[host], program), str):
             message = f"{program.name}({number}): {cause}; its ops have no HLO columns"
-            found[host].append(Problem("info", "bad_hlo", message))
+            outcome[host].append(Problem("info", "bad_hlo", message))
         elif problem := _buffer_problem(usage(shard.hosts[host], program)):
-            found[host].append(replace(problem, message=f"{program.name}({number}): {problem.message}"))
+            outcome[host].append(replace(problem, message=f"{program.name}({number}): {problem.message}"))
     missing = Counter(
         host for host, number in ran.select("host_key", "program_id").rows() if (host, number) not in carried
     )
     for host, count in missing.items():
         message = "programs ran without an HLO proto; with_hlo() supplies them"
-        found[host].append(Problem("info", "missing_hlo", message, count))
-    return found
+        outcome[host].append(Problem("info", "missing_hlo", message, count))
+    return outcome

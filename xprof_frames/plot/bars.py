@@ -88,11 +88,11 @@ def idle_causes(idle: pl.DataFrame, span: str) -> Chart | None:
     return bars(shares, f"Idle by cause, as a share of the {span}", name, "share", cause)
 
 
-def transfers(found: pl.DataFrame, what: str, kind: str, span: str) -> Chart | None:
+def transfers(moves: pl.DataFrame, what: str, kind: str, span: str) -> Chart | None:
     """The exposed and hidden time of each op of `collectives` or `copies`, most exposed time first."""
     exposed = pl.col("exposed_time_ps")
     times = (
-        found.group_by(name=pl.coalesce(pl.format("{} ({})", "name", kind), "name"))
+        moves.group_by(name=pl.coalesce(pl.format("{} ({})", "name", kind), "name"))
         .agg(exposed=exposed.sum(), hidden=(pl.col("time_ps") - exposed).sum())
         .sort(-pl.col("exposed"), -pl.col("hidden"), "name")
     )

@@ -52,7 +52,7 @@ PLOTS_OF_RULES = {
     "lost_data": ["timeline"],
 }
 _STALLED = 1.25  # A step of this many medians is drawn too, if a finding is about some steps.
-_Found = dict[str, Any]  # the results of `_plans`
+_Answers = dict[str, Any]  # the results of `_plans`
 
 
 def _plans(profile: Profile, unread: pl.DataFrame) -> dict[str, Plan]:
@@ -93,19 +93,19 @@ def _timeline(spans: pl.DataFrame, chosen: pl.DataFrame) -> Chart | None:
     return titled
 
 
-def _time_charts(found: _Found, span: str) -> dict[str, Chart | None]:
-    chosen, late = bars.telling_devices(found["devices"], found["late"]), found["late"]
+def _time_charts(answers: _Answers, span: str) -> dict[str, Chart | None]:
+    chosen, late = bars.telling_devices(answers["devices"], answers["late"]), answers["late"]
     is_again = pl.when("is_recompile").then(pl.lit("again")).otherwise(pl.lit("first"))
     return {
-        "steps": time_charts.steps(found["steps"]) if found["steps"].height else None,
-        "devices": bars.device_times(chosen, found["devices"].height, span),
-        "timeline": _timeline(found["timeline"], chosen),
-        "idle": bars.idle_causes(found["idle"], span),
+        "steps": time_charts.steps(answers["steps"]) if answers["steps"].height else None,
+        "devices": bars.device_times(chosen, answers["devices"].height, span),
+        "timeline": _timeline(answers["timeline"], chosen),
+        "idle": bars.idle_causes(answers["idle"], span),
         "compilations": bars.bars(
-            found["compiled"], "Compile time, summed over hosts", "function", "duration_ps", is_again
+            answers["compiled"], "Compile time, summed over hosts", "function", "duration_ps", is_again
         ),
-        "collectives": bars.transfers(found["collectives"], "Collectives", "kind", span),
-        "copies": bars.transfers(found["copies"], "Copies", "direction", span),
+        "collectives": bars.transfers(answers["collectives"], "Collectives", "kind", span),
+        "copies": bars.transfers(answers["copies"], "Copies", "direction", span),
         "stragglers": bars.bars(
             late,
             f"Time by which a device came last in the {span}",
@@ -116,12 +116,12 @@ def _time_charts(found: _Found, span: str) -> dict[str, Chart | None]:
     }
 
 
-def _op_charts(found: _Found, span: str) -> dict[str, Chart | None]:
-    if not (ops := found["ops"]).height:
+def _op_charts(answers: _Answers, span: str) -> dict[str, Chart | None]:
+    if not (ops := answers["ops"]).height:
         return {}
     time = pl.col("self_time_ps")
     ops = ops.with_columns(time.cast(pl.Int64), share=time / time.sum())
-    rated = found["roofline"].filter(~is_helper(), pl.col("intensity") > 0, pl.col("flops_per_s") > 0)
+    rated = answers["roofline"].filter(~is_helper(), pl.col("intensity") > 0, pl.col("flops_per_s") > 0)
     return {
         "layers": bars.layers(ops, span),
         "categories": bars.bars(ops, f"Share of op time in the {span}, by category", "category", "share"),
@@ -129,10 +129,10 @@ def _op_charts(found: _Found, span: str) -> dict[str, Chart | None]:
     }
 
 
-def _memory_charts(found: _Found) -> dict[str, Chart | None]:
-    buffers = found["buffers"]
-    usage = found["memory_timeline"].join(
-        found["programs"], on=["host", "program_id", "memory_space"], how="semi", maintain_order="left"
+def _memory_charts(answers: _Answers) -> dict[str, Chart | None]:
+    buffers = answers["buffers"]
+    usage = answers["memory_timeline"].join(
+        answers["programs"], on=["host", "program_id", "memory_space"], how="semi", maintain_order="left"
     )
     name, where = pl.coalesce("argument", "name"), pl.coalesce("argument", "layer", "name")
     charts = {
@@ -140,14 +140,14 @@ def _memory_charts(found: _Found) -> dict[str, Chart | None]:
         "buffers": bars.bars(
             buffers, "The largest program's peak, by argument or layer", where, "peak_bytes", "kind"
         ),
-        "allocators": bars.allocators(found["allocators"]),
+        "allocators": bars.allocators(answers["allocators"]),
         "padding": bars.bars(buffers, "Padding at the peak", name, "padding_bytes"),
         "donatable": bars.bars(
             buffers.filter("could_donate"), "Arguments that could be donated", name, "peak_bytes"
         ),
     }
     return charts | {
-        "highest_peak": charts["allocators" if found["memory"]["allocator"].count() else "buffers"]
+        "highest_peak": charts["allocators" if answers["memory"]["allocator"].count() else "buffers"]
     }
 
 
@@ -165,10 +165,10 @@ class _Pictures:
 
 
 def _findings(
-    found: _Found, plots: _Pictures, shown: pl.DataFrame, places: pl.DataFrame, span_ps: float
+    answers: _Answers, plots: _Pictures, shown: pl.DataFrame, places: pl.DataFrame, span_ps: float
 ) -> list[str]:
     cards = []
-    for row in found["findings"].iter_rows(named=True):
+    for row in answers["findings"].iter_rows(named=True):
         ops, line = report_path.op_links(row["rule"], shown, span_ps), report_path.line_link(row, places)
         names = () if ops and row["rule"] in host_rules.RULES else PLOTS_OF_RULES.get(row["rule"], ())
         plot = next((plots[name] for name in names if plots[name]), "")
@@ -178,14 +178,14 @@ def _findings(
     return cards or [page.note("No rule found anything.")]
 
 
-def _steps(profile: Profile, found: _Found) -> dict[str, list[str]]:
+def _steps(profile: Profile, answers: _Answers) -> dict[str, list[str]]:
     """The step of median length, and the longest if a finding is about only some."""
-    steps = found["steps"].drop_nulls("period_ps").join(found["devices"], on=described.DEVICE, how="semi")
+    steps = answers["steps"].drop_nulls("period_ps").join(answers["devices"], on=described.DEVICE, how="semi")
     steady = steps.filter("is_steady").sort("period_ps", "host", "device", "step")
     if not steady.height:
         return {}
     # The others only wait for a straggler, so its own step tells more.
-    late = steady.join(found["late"].filter("is_straggler").head(1), on=described.DEVICE, how="semi")
+    late = steady.join(answers["late"].filter("is_straggler").head(1), on=described.DEVICE, how="semi")
     own = late if late.height else steady
     chosen = {"A typical step": own.row(own.height // 2, named=True)}
     is_about_some = pl.col("message").str.contains("only in some steps|at different times") | (
@@ -193,14 +193,14 @@ def _steps(profile: Profile, found: _Found) -> dict[str, list[str]]:
     )
     longest = steps.sort("period_ps", "idle_ps").row(-1, named=True)
     if (
-        found["findings"].filter(is_about_some).height
+        answers["findings"].filter(is_about_some).height
         and longest["period_ps"] > _STALLED * chosen["A typical step"]["period_ps"]
     ):
         chosen["A slow step"] = longest
     return {title: [page.picture(step_chart.step_timeline(profile, step))] for title, step in chosen.items()}
 
 
-def _folded(found: _Found, plots: _Pictures, unread: pl.DataFrame) -> dict[str, list[str]]:
+def _folded(answers: _Answers, plots: _Pictures, unread: pl.DataFrame) -> dict[str, list[str]]:
     """What a finding's card does not show, for those who look for more."""
     return {
         "Steps": [plots["steps"]],
@@ -210,23 +210,25 @@ def _folded(found: _Found, plots: _Pictures, unread: pl.DataFrame) -> dict[str, 
         "Communication": [
             plots["collectives"],
             page.table(
-                found["collectives"],
+                answers["collectives"],
                 "name kind payload_bytes group_size mean_time_ps exposed_time_ps bus_bytes_per_s",
             ),
             plots["copies"],
-            page.table(found["late"], "device verdict compared times_last mean_late_ps total_late_ps", 5),
+            page.table(answers["late"], "device verdict compared times_last mean_late_ps total_late_ps", 5),
         ],
         "Memory": [
             plots["schedule"],
             plots["buffers"],
             plots["allocators"],
             page.table(
-                found["peak_memory"],
+                answers["peak_memory"],
                 "module program_id memory_space peak_bytes argument_bytes output_bytes temporary_bytes ran",
                 5,
             ),
         ],
-        "Diagnostics": [page.table(pl.concat([found["diagnostics"], unread]), "severity kind count message")],
+        "Diagnostics": [
+            page.table(pl.concat([answers["diagnostics"], unread]), "severity kind count message")
+        ],
     }
 
 
@@ -244,19 +246,19 @@ def _title(name: str, figures: dict[str, Any]) -> str:
     return f"{name}: {hardware}"
 
 
-def _against(baseline: Profile, found: _Found) -> tuple[str, dict[str, list[str]]]:
+def _against(baseline: Profile, answers: _Answers) -> tuple[str, dict[str, list[str]]]:
     """The run's title, and the section on its diff."""
     before = run(
         baseline._shards,
         together(side=baseline._side_of_diff(), samples=diff.plan(), runs=answer_named("runs").plan()),
     )
-    titles, parts = run_labels.titles(pl.concat([found["runs"], before["runs"]])), []
-    for body in changes.explained(before["side"], found["side"]).values():
+    titles, parts = run_labels.titles(pl.concat([answers["runs"], before["runs"]])), []
+    for body in changes.explained(before["side"], answers["side"]).values():
         if isinstance(body, pl.DataFrame):
             parts.append(page.table(body, " ".join(body.columns)))
         else:
             parts += [f"<p>{page.text(each)}</p>" for each in body]
-    old, now = ((each["runs"]["run"][0], each["samples"]) for each in (before, found))
+    old, now = ((each["runs"]["run"][0], each["samples"]) for each in (before, answers))
     chart = page.picture(run_charts.diff(diff.diff(old, now)))
     return titles[0], {
         f"Against {titles[1]}": [*parts, f"<details><summary>By op</summary>{chart}</details>"]
@@ -267,24 +269,24 @@ def report(profile: Profile, baseline: Profile | None, source_root: PathLike | N
     name, unread = profile._one_run("a report against a baseline"), profile._history.unread
     plans = _plans(profile, summary.unread_of(name, unread))
     compared = {"side": profile._side_of_diff(), "samples": diff.plan()} if baseline else {}
-    found = run(profile._shards, together(**plans, **compared))
-    figures = found["overview"].row(0, named=True)
+    answers = run(profile._shards, together(**plans, **compared))
+    figures = answers["overview"].row(0, named=True)
     span, span_ps = figures["describes"], figures["mean_step_time_ps"] or figures["total_time_ps"] or 0
-    plots = _Pictures(_time_charts(found, span) | _op_charts(found, span) | _memory_charts(found))
-    shown = report_path.shown_ops(found["ops"], found["findings"])
-    named = pl.concat(each["user_file", "user_line"] for each in (shown, found["findings"]))
-    places = report_path.lines(found["ops"], found["buffers"], named)
-    found["hlo"] = run(profile._shards.narrowed(profile._hosts[:1]), explain.instructions(shown))
-    title, against = _against(baseline, found) if baseline else (run_labels.titles(found["runs"])[0], {})
-    lines = found["summary"].filter(~pl.col("section").is_in(["Findings", "Budget"]))
+    plots = _Pictures(_time_charts(answers, span) | _op_charts(answers, span) | _memory_charts(answers))
+    shown = report_path.shown_ops(answers["ops"], answers["findings"])
+    named = pl.concat(each["user_file", "user_line"] for each in (shown, answers["findings"]))
+    places = report_path.lines(answers["ops"], answers["buffers"], named)
+    answers["hlo"] = run(profile._shards.narrowed(profile._hosts[:1]), explain.instructions(shown))
+    title, against = _against(baseline, answers) if baseline else (run_labels.titles(answers["runs"])[0], {})
+    lines = answers["summary"].filter(~pl.col("section").is_in(["Findings", "Budget"]))
     sections = {
-        "Budget": [page.picture(budget_chart.budget(found["budget"])) if found["budget"].height else ""],
-        "Findings": _findings(found, plots, shown, places, span_ps),
+        "Budget": [page.picture(budget_chart.budget(answers["budget"])) if answers["budget"].height else ""],
+        "Findings": _findings(answers, plots, shown, places, span_ps),
         **against,
-        **_steps(profile, found),
-        "Ops": report_path.explained_ops(shown, places, found, figures),
+        **_steps(profile, answers),
+        "Ops": report_path.explained_ops(shown, places, answers, figures),
         "Source": report_path.source(places, span_ps, source_root),
         "Summary": [page.block(screen.as_text(lines))],
     }
-    folded = _folded(found, plots, unread)
+    folded = _folded(answers, plots, unread)
     return page.page(_title(title, figures), sections | folded, folded)

@@ -15,9 +15,9 @@ from xprof_frames.support.units import count_text
 _MOST_ROWS = 200
 
 
-def _by_rule(found: pl.DataFrame, run_count: int) -> Iterator[str]:
+def _by_rule(diagnosed: pl.DataFrame, run_count: int) -> Iterator[str]:
     """Each rule's largest finding, beside the runs that have one."""
-    ordered = found.sort("share", "bytes_at_stake", descending=True, nulls_last=True, maintain_order=True)
+    ordered = diagnosed.sort("share", "bytes_at_stake", descending=True, nulls_last=True, maintain_order=True)
     for rows in ordered.partition_by("rule"):
         worst = rows.row(0, named=True)
         value, what = (
@@ -35,17 +35,17 @@ def report(profile: Profile) -> str:
         "categories": trend.plan(by="category"),
         "memory": trend.plan("peak_bytes"),
     }
-    found = run(
+    answers = run(
         profile._shards,
         together(
             runs=runs.ANSWER.plan(), overview=overview.plan(unread), findings=findings.plan(unread), **trends
         ),
     )
-    latest_first = run_labels.labelled(found["runs"]).sort(
+    latest_first = run_labels.labelled(answers["runs"]).sort(
         "start_time", "run", descending=True, nulls_last=True
     )
     problems, figures = (
-        latest_first.select("run", "label").join(found[name], on="run", maintain_order="left_right")
+        latest_first.select("run", "label").join(answers[name], on="run", maintain_order="left_right")
         for name in ("findings", "overview")
     )
     count = figures.height
@@ -55,7 +55,7 @@ def report(profile: Profile) -> str:
     sections = {
         "Findings": list(_by_rule(problems, count)) or [page.note("No rule found anything.")],
         "Trends": [
-            page.picture(run_charts.trend(found[name])) for name in trends if found[name]["value"].count()
+            page.picture(run_charts.trend(answers[name])) for name in trends if answers[name]["value"].count()
         ],
         "Findings by run, latest first": [
             page.table(

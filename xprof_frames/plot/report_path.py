@@ -59,14 +59,14 @@ def op_links(rule: str, shown: pl.DataFrame, span_ps: float) -> str:
 
 
 def explained_ops(
-    shown: pl.DataFrame, places: pl.DataFrame, found: dict[str, Any], run: dict[str, Any]
+    shown: pl.DataFrame, places: pl.DataFrame, answers: dict[str, Any], run: dict[str, Any]
 ) -> list[str]:
     """A folded entry for each op, which a link to it opens."""
     entries = []
     for op in shown.iter_rows(named=True):
-        own = found["ops"].filter(*(pl.col(name).eq_missing(op[name]) for name in _OP))
+        own = answers["ops"].filter(*(pl.col(name).eq_missing(op[name]) for name in _OP))
         text = screen.as_text(
-            screen.frame(explain.lines_of(own, found["hlo"], run, found["findings"].clear()))
+            screen.frame(explain.lines_of(own, answers["hlo"], run, answers["findings"].clear()))
         )
         time = (
             time_text(op["share"] * span)

@@ -52,9 +52,9 @@ def device_times(shard: Shard, complete: bool) -> pl.DataFrame:
 
 def thread_times(shard: Shard, complete: bool) -> pl.DataFrame:
     """Per host thread, `op_time_ps`, `total_time_ps`, and XProf's two totals of infeed enqueues."""
-    found = ops.ops_of(shard, "host")
-    ran = found.executions.hstack(
-        ops.definitions(shard, found, "category", "is_counted")[found.executions["op"]]
+    times = ops.ops_of(shard, "host")
+    ran = times.executions.hstack(
+        ops.definitions(shard, times, "category", "is_counted")[times.executions["op"]]
     )
     ran = ran.with_columns(
         line=shard.space.line_of(ran["event_id"].to_numpy()),
@@ -120,7 +120,7 @@ def _stretches(shard: Shard, rows: Rows, duties: Array) -> Array:
     starts, durations = layout.own_times(shard, rows)
     ends, (cuts, lines) = starts + durations, layout.line_runs(shard.space, rows)
     spans = np.minimum.reduceat(starts, cuts), np.maximum.reduceat(ends, cuts)
-    found = [np.stack([np.full(len(lines), _OFF), lines, *spans])]
+    times = [np.stack([np.full(len(lines), _OFF), lines, *spans])]
     if len(lines) > 1:
         apart_starts, apart_ends = sweep.separate(shard.space.line_of(rows), starts, ends)
     else:
@@ -130,8 +130,8 @@ def _stretches(shard: Shard, rows: Rows, duties: Array) -> Array:
         first, last = sweep.islands(apart_starts[chosen], apart_ends[chosen])
         first, last = chosen[first], chosen[last]
         on_lines = lines[np.searchsorted(cuts, first, "right") - 1]
-        found.append(np.stack([np.full(len(first), duty), on_lines, starts[first], ends[last]]))
-    return np.concatenate(found, axis=1)
+        times.append(np.stack([np.full(len(first), duty), on_lines, starts[first], ends[last]]))
+    return np.concatenate(times, axis=1)
 
 
 def duty_cycles(shard: Shard) -> pl.DataFrame:
@@ -149,18 +149,18 @@ def duty_cycles(shard: Shard) -> pl.DataFrame:
         for rows in event_data.kept_batches(shard, on_tpu & (pl.col("line") == line))
     ]
     columns = np.concatenate([np.empty((len(_STRETCH), 0), np.int64), *in_threads(of_batch, work)], axis=1)
-    found = pl.DataFrame(dict(zip(_STRETCH, columns, strict=True)))
-    found = found.with_columns(chip_of_line.gather(found["line_row"]))
+    times = pl.DataFrame(dict(zip(_STRETCH, columns, strict=True)))
+    times = times.with_columns(chip_of_line.gather(times["line_row"]))
     chips = (
         lines.with_columns(chip_of_line)
         .filter(on_tpu, pl.col("events") > 0)
         .group_by("chip")
         .agg(pl.col("plane_row").unique())
-        .join(found.filter(duty=_OFF).group_by("chip").agg(SPAN), on="chip", how="left")
+        .join(times.filter(duty=_OFF).group_by("chip").agg(SPAN), on="chip", how="left")
         .with_columns(pl.col("start_ps", "end_ps").fill_null(0))
     )
     for least, suffix in ((_UNSURE, "ps"), (_SURE, "high_confidence_ps")):
-        busy = intervals.covered(chips, found.filter(pl.col("duty") >= least), "chip")["covered_ps"]
+        busy = intervals.covered(chips, times.filter(pl.col("duty") >= least), "chip")["covered_ps"]
         idle = pl.col("end_ps") - pl.col("start_ps") - busy
         chips = chips.with_columns(busy.alias(f"busy_time_{suffix}"), idle.alias(f"idle_time_{suffix}"))
     return chips.drop("chip", "start_ps", "end_ps")

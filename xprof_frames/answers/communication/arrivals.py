@@ -16,22 +16,22 @@ from xprof_frames.tables.timeline import states
 @per_filter
 def measured(shard: Shard, with_fills: bool) -> pl.DataFrame:
     """The transfers with their sizes, `step`, and `exposed_ps`: the time that other work did not hide."""
-    found, is_copy = (
+    moved, is_copy = (
         transfers.described(shard, transfers.transfers(shard, with_fills)),
         pl.col("activity") == "copy",
     )
-    by_collectives = pl.when(is_copy).then(states.covered(shard, found, "collective")).otherwise(0)
-    return found.with_columns(
-        step_marks.step_column(shard, found["event_id"]),
-        exposed_ps=pl.col("duration_ps") - states.covered(shard, found, "compute") - by_collectives,
+    by_collectives = pl.when(is_copy).then(states.covered(shard, moved, "collective")).otherwise(0)
+    return moved.with_columns(
+        step_marks.step_column(shard, moved["event_id"]),
+        exposed_ps=pl.col("duration_ps") - states.covered(shard, moved, "compute") - by_collectives,
     )
 
 
-def _with_barriers(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
+def _with_barriers(shard: Shard, moves: pl.DataFrame) -> pl.DataFrame:
     """Add `barrier_ps` to the first collective after each barrier, in the same run of a program."""
     barriers = pl.concat(each.barriers(shard) for each in layout.backends(shard))
     if not barriers.height:
-        return found.with_columns(barrier_ps=pl.lit(None, pl.Int64))
+        return moves.with_columns(barrier_ps=pl.lit(None, pl.Int64))
     barriers = barriers.with_columns(devices.keys_of(shard, barriers))
     # Take all collectives: if a filter hid one, its barrier would go to a later one.
     after = transfers.transfers(shard.whole, False).filter(activity="collective")
@@ -50,7 +50,7 @@ def _with_barriers(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
     waits = met.group_by(event_id="event_id_right").agg(
         barrier_ps=(pl.col("end_ps") - pl.col("start_ps")).sum()
     )
-    return found.join(waits, on="event_id", how="left", maintain_order="left")
+    return moves.join(waits, on="event_id", how="left", maintain_order="left")
 
 
 def collectives(shard: Shard) -> pl.DataFrame:
@@ -65,11 +65,11 @@ def collectives(shard: Shard) -> pl.DataFrame:
         .filter(activity="collective")
     )
     own = own.join(own, left_on=["leader_key", "launch_op"], right_on=["device_key", "name"], how="anti")
-    found = _with_barriers(
+    own_collectives = _with_barriers(
         shard, computed(own.with_columns(left_ps=pl.col("came_ps") + pl.col("duration_ps")))
     )
     has_peers = pl.col("rendezvous").is_null() & (pl.col("kind") != POINT_TO_POINT) & ~pl.col("is_helper")
-    return devices.labelled(shard, found).select(
+    return devices.labelled(shard, own_collectives).select(
         *("run", "host", "device", "event_id", "step", "module", "program_id", "name", "kind"),
         *("payload_bytes", "group_size", "replica_groups", "groups_key", "duration_ps", "exposed_ps"),
         *("came_ps", "left_ps", "barrier_ps", "is_done"),
@@ -80,8 +80,8 @@ def collectives(shard: Shard) -> pl.DataFrame:
 def roster(shard: Shard) -> pl.DataFrame:
     """The main cores that ran ops, whatever the filter, with the `global_id` that they record."""
     ids = pl.concat(each.global_ids(shard) for each in layout.backends(shard))
-    found = devices.labelled(shard, ops.extents(shard.whole), "is_helper", "plane_row")
-    cores = found.lazy().filter(pl.col("device").is_not_null(), ~pl.col("is_helper"))
+    ran = devices.labelled(shard, ops.extents(shard.whole), "is_helper", "plane_row")
+    cores = ran.lazy().filter(pl.col("device").is_not_null(), ~pl.col("is_helper"))
     return computed(
         cores.join(ids.lazy(), on="plane_row", how="left").select("run", "host", "device", "global_id")
     )

@@ -42,10 +42,10 @@ _SUMS = [
 
 
 def _sums(shard: Shard, keys: tuple[str, ...]) -> pl.DataFrame:
-    found = devices.labelled(shard, copy_sizes.sized(shard, True).filter(activity="copy"))
+    copies = devices.labelled(shard, copy_sizes.sized(shard, True).filter(activity="copy"))
     has_rate = pl.col("bytes_per_s").is_not_null()
     return (
-        found.with_columns(
+        copies.with_columns(
             occurrences=pl.lit(1, pl.Int64),
             time_ps="duration_ps",
             exposed_time_ps="exposed_ps",
@@ -61,14 +61,14 @@ def _sums(shard: Shard, keys: tuple[str, ...]) -> pl.DataFrame:
 def _copies(sums: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
     describing = (if_alike(pl.col(name)) for name in _DESCRIBING if name not in keys)
     time = pl.col("rated_ps")
-    found = (
+    copies = (
         sums.group_by("run", *keys)
         .agg(*describing, *_SUMS)
         .with_columns(bytes_per_s=pl.when(time > 0).then(pl.col("rated_bytes") * PS_PER_S / time))
         .sort("run", -pl.col("exposed_time_ps"), *keys)
     )
     first = {name: TRANSFERS.schema[name] for name in ("run", *keys) if name not in _DESCRIBING}
-    return conform(found, pl.Schema({**first, **COPIES.schema}))
+    return conform(copies, pl.Schema({**first, **COPIES.schema}))
 
 
 def plan(by: str | Sequence[str] = "op") -> Plan:

@@ -21,13 +21,13 @@ _KERNELS = {
 }
 
 
-def _of_kernels(shard: Shard, found: pl.DataFrame, with_fills: bool) -> pl.DataFrame:
+def _of_kernels(shard: Shard, moves: pl.DataFrame, with_fills: bool) -> pl.DataFrame:
     """The direction and size that the kernels of each GPU copy record, by the copy's `event_id`.
 
     Each is null unless all of the copy's kernels record it.
     """
     ran = transfers.moving_ops(shard, with_fills).filter(_IS_COPY)
-    ran = ran.filter(pl.col("device_key").is_in(found.filter(core_type="GPU")["device_key"].implode()))
+    ran = ran.filter(pl.col("device_key").is_in(moves.filter(core_type="GPU")["device_key"].implode()))
     ran = event_data.with_stats(
         shard, ran, memcpy_details=pl.String, memset_details=pl.String, Memset_details=pl.String
     )
@@ -46,7 +46,7 @@ def _of_kernels(shard: Shard, found: pl.DataFrame, with_fills: bool) -> pl.DataF
             .str.extract(r"\b(?:size|num_bytes):(\d{1,15})\b")
             .cast(pl.Int64)
             .fill_null(pl.when(kernel.str.contains(r"^memcpy\d")).then("estimate")),
-            first=pl.when(pl.col("event_id").is_in(found["event_id"].implode())).then("event_id"),
+            first=pl.when(pl.col("event_id").is_in(moves["event_id"].implode())).then("event_id"),
         )
         .sort("start_ps", "event_id")
         # A kernel belongs to the latest copy that began in its execution.
@@ -62,8 +62,8 @@ def _of_kernels(shard: Shard, found: pl.DataFrame, with_fills: bool) -> pl.DataF
 @per_filter
 def sized(shard: Shard, with_fills: bool) -> pl.DataFrame:
     """`arrivals.measured` with `direction`, the `payload_bytes` of copies, and `bytes_per_s`."""
-    found = arrivals.measured(shard, with_fills)
-    moved = found.filter(_IS_COPY)
+    moves = arrivals.measured(shard, with_fills)
+    moved = moves.filter(_IS_COPY)
     texts = moved["long_name"].drop_nulls().unique()
     schema = pl.Schema({"long_name": pl.String, "direction": pl.String, "text_bytes": pl.Int64})
     from_text = pl.DataFrame([(text, *moved_data.from_text(text)) for text in texts], schema, orient="row")
@@ -77,7 +77,7 @@ def sized(shard: Shard, with_fills: bool) -> pl.DataFrame:
     is_whole = (pl.col("core_type") == "GPU") | ~pl.col("event_id").is_in(ends["event_id"].implode())
     time = pl.col("duration_ps")
     return (
-        found.join(from_text, on="long_name", how="left", maintain_order="left")
+        moves.join(from_text, on="long_name", how="left", maintain_order="left")
         .join(_of_kernels(shard, moved, with_fills), on="event_id", how="left", maintain_order="left")
         .with_columns(
             direction=pl.when(_IS_COPY).then(pl.coalesce("kernel_direction", direction)),

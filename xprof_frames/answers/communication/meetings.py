@@ -27,7 +27,7 @@ _ADDED = pl.Schema(
 _APART_SHARE = 0.25  # of an op's meetings; if more do not overlap in time, its groups are not as assumed
 
 
-def matched(found: pl.LazyFrame) -> pl.LazyFrame:
+def matched(met: pl.LazyFrame) -> pl.LazyFrame:
     """Add a `turn`, which the executions of a `circle` that took place together share. It may be null.
 
     Each device is compared with the one that ran the op most often. If it ran it as often, its nth
@@ -36,7 +36,7 @@ def matched(found: pl.LazyFrame) -> pl.LazyFrame:
     """
     at, nth, reference = pl.col("at"), pl.int_range(pl.len()).over(_OWN), pl.col("reference")
     end = pl.col("left_ps") - OFFSET
-    ordered = found.sort(end, "member", "event_id")
+    ordered = met.sort(end, "member", "event_id")
     ran = ordered.select(*_OWN, "host", at=end, turn=nth, turns=pl.len().over(_OWN))
     is_fullest = pl.col("member") == pl.col("member").sort_by("turns", "member").last().over("circle")
     fullest = ran.filter(is_fullest).drop("member").with_columns(reference=at)

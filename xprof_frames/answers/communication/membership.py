@@ -84,13 +84,13 @@ def _position() -> pl.Expr:
     )
 
 
-def with_groups(found: pl.DataFrame, roster: pl.DataFrame) -> pl.LazyFrame:
+def with_groups(grouped: pl.DataFrame, roster: pl.DataFrame) -> pl.LazyFrame:
     """Add `group`, what describes it, and a `circle` that the devices which should meet in an op share.
 
     A device whose `_position` is unknown has no `group`. The devices of its host still form circles as the
     first ids do, since hosts are laid out alike.
     """
-    members = found.lazy().select(*OP, "host", "device", "replica_groups").unique([*OP, "host", "device"])
+    members = grouped.lazy().select(*OP, "host", "device", "replica_groups").unique([*OP, "host", "device"])
     spellings, listed, pairs = _tables(
         computed(members.unique("groups_key").sort("groups_key"))["replica_groups"]
     )
@@ -126,6 +126,6 @@ def with_groups(found: pl.DataFrame, roster: pl.DataFrame) -> pl.LazyFrame:
             pl.when(is_left_out).then(pl.col("rank")).name.keep(),
         ).rank("dense"),
     )
-    return found.lazy().join(
+    return grouped.lazy().join(
         members, on=[*OP, "host", "device"], how="left", nulls_equal=True, maintain_order="left"
     )

@@ -66,8 +66,8 @@ def _at_collectives(met: pl.DataFrame) -> pl.DataFrame:
         held = held.with_columns(
             meeting=pl.when(is_one, pl.col("turn") >= 0).then(barrier).otherwise("meeting")
         )
-    found = pl.concat([plain, held.select(plain.columns)]).drop_nulls("meeting")
-    return found.with_columns(
+    members = pl.concat([plain, held.select(plain.columns)]).drop_nulls("meeting")
+    return members.with_columns(
         start="at", end=pl.col("left_ps") - OFFSET, stalled_ps=pl.col("exposed_ps") + held_ps
     ).select(_ARRIVALS)
 
@@ -106,7 +106,7 @@ def _compared(arrivals: pl.DataFrame, who: list[str]) -> pl.DataFrame:
     from the rest, as far as that stalled the rest, and `chance` is their share of the members.
     """
     at, meeting, is_late = pl.col("at"), ["run", "meeting"], pl.col("is_late")
-    found = (
+    members = (
         arrivals.lazy()
         .group_by("meeting", *who)
         .agg(pl.col("at", "group", "turn", "end", "stalled_ps").max(), pl.col("start").min())
@@ -116,12 +116,12 @@ def _compared(arrivals: pl.DataFrame, who: list[str]) -> pl.DataFrame:
     )
     distance = at.filter(is_late).mean() - at.filter(~is_late).mean()
     stall = pl.col("stalled_ps").filter(~is_late).mean()
-    of_meetings = found.group_by(meeting).agg(
+    of_meetings = members.group_by(meeting).agg(
         late_ps=-at.filter(at < 0).median().cast(pl.Int64),  # all that tie for last count, unless all tie
         delay=pl.when(is_late.any(), is_late.mean() <= 0.5).then(pl.min_horizontal(distance, stall)),
         chance=is_late.mean(),
     )
-    judged = found.join(of_meetings, on=meeting)
+    judged = members.join(of_meetings, on=meeting)
     return computed(
         judged.with_columns(pl.when(at == 0).then("late_ps").name.keep(), pl.col("delay").fill_null(0))
     )

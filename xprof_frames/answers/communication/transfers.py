@@ -59,19 +59,19 @@ _KEYS = ["run", "host", "event_id"]
 
 def _part(shard: Shard, meetings_of: Callable[[frozenset[str]], pl.DataFrame]) -> lazy.Part:
     """A shard's transfers. Sizes and meetings are computed only if a query asks for their columns."""
-    found = devices.labelled(shard, arrivals.measured(shard, True))
+    moves = devices.labelled(shard, arrivals.measured(shard, True))
 
     @functools.cache
     def met() -> pl.DataFrame:
         of_runs = meetings_of(frozenset(host.run for host in shard.hosts))
-        return found.select(_KEYS).join(of_runs, on=_KEYS, how="left", maintain_order="left")
+        return moves.select(_KEYS).join(of_runs, on=_KEYS, how="left", maintain_order="left")
 
     def column(name: str, rows: Rows) -> pl.Series:
         if name in _OF_SIZES:
             return lazy.part_of(copy_sizes.sized(shard, True)).column(name, rows)
-        return lazy.part_of(met() if name in _OF_MEETINGS else found).column(name, rows)
+        return lazy.part_of(met() if name in _OF_MEETINGS else moves).column(name, rows)
 
-    return lazy.Part(slice(0, found.height), column)
+    return lazy.Part(slice(0, moves.height), column)
 
 
 def table(shards: Shards) -> pl.LazyFrame:

@@ -70,8 +70,8 @@ def group_name(by: str, depth: int | None = None) -> pl.Expr:
 def _by_module(base: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
     """Of a function that was compiled several times, the largest program counts."""
     both = [base.select("module", base_bytes="peak_bytes"), new.select("module", new_bytes="peak_bytes")]
-    found = pl.concat(both, how="diagonal").group_by(name=group_name("module"))
-    return found.agg(pl.col("base_bytes", "new_bytes").max().fill_null(0))
+    changes = pl.concat(both, how="diagonal").group_by(name=group_name("module"))
+    return changes.agg(pl.col("base_bytes", "new_bytes").max().fill_null(0))
 
 
 def _by_buffers(base: pl.DataFrame, new: pl.DataFrame, by: str, depth: int | None) -> pl.DataFrame:
@@ -88,8 +88,8 @@ def diff(
     base: tuple[str, pl.DataFrame], new: tuple[str, pl.DataFrame], by: str, depth: int | None
 ) -> pl.DataFrame:
     """The change in each group's bytes. A side is a run's name, and the result of `plan` on it."""
-    for title, found in diff_pairs.titled(base, new).items():
-        if not found.height:
+    for title, changes in diff_pairs.titled(base, new).items():
+        if not changes.height:
             raise UsageError(f"{title} has no program with a buffer assignment; see its diagnostics")
     (base_run, base_rows), (new_run, new_rows) = base, new
     base_rows, new_rows = largest_program.comparable([base_rows, new_rows])

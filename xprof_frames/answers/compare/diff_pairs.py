@@ -23,12 +23,12 @@ def paired(base: pl.DataFrame, new: pl.DataFrame, rules: Sequence[Sequence[str]]
     base, new, pairs = base.with_row_index("base_row"), new.with_row_index("new_row"), []
     for number, keys in enumerate(rules):
         turn = pl.int_range(pl.len()).over(keys).alias("turn")
-        found = base.select(*keys, turn, "base_row").join(
+        matches = base.select(*keys, turn, "base_row").join(
             new.select(*keys, turn, "new_row"), on=[*keys, "turn"], nulls_equal=True, maintain_order="left"
         )
-        pairs.append(found.select("base_row", "new_row", rule=number))
-        base = base.join(found, on="base_row", how="anti", maintain_order="left")
-        new = new.join(found, on="new_row", how="anti", maintain_order="left")
+        pairs.append(matches.select("base_row", "new_row", rule=number))
+        base = base.join(matches, on="base_row", how="anti", maintain_order="left")
+        new = new.join(matches, on="new_row", how="anti", maintain_order="left")
     return pl.concat([*pairs, base.select("base_row"), new.select("new_row")], how="diagonal")
 
 

@@ -42,8 +42,8 @@ class Samples(NamedTuple):
 
 
 def _iteration_of(shard: Shard, ran: pl.DataFrame) -> pl.DataFrame:
-    found = ops.ops_of(shard, "main")
-    return pl.DataFrame({name: ops.column(shard, found, ran, name) for name in ("core_type", "iteration")})
+    side_ops = ops.ops_of(shard, "main")
+    return pl.DataFrame({name: ops.column(shard, side_ops, ran, name) for name in ("core_type", "iteration")})
 
 
 @per_filter
@@ -117,9 +117,9 @@ def _in_steps(shard: Shard) -> pl.DataFrame:
         "step", "start_ps", end_ps=reach, leader_key="device_key"
     )
     outside = timed["step"].is_null().arg_true()
-    found = step_annotations.steps_at(timed[outside], periods, "leader_key")
+    outside_steps = step_annotations.steps_at(timed[outside], periods, "leader_key")
     return timed.with_columns(
-        timed["step"].clone().scatter(outside, found), is_marked=pl.col("step").is_not_null()
+        timed["step"].clone().scatter(outside, outside_steps), is_marked=pl.col("step").is_not_null()
     )
 
 
@@ -127,7 +127,7 @@ def _guessed(shard: Shard) -> pl.DataFrame:
     """For each device whose steps are runs of a module: that module, and the op time `inside` steps."""
     by_module = step_marks.marks(shard).windows.filter(source="module")["device_key"].unique()
     time, timed = pl.col("self_time_ps").cast(pl.Float64), _in_steps(shard)
-    found = (
+    times = (
         timed.filter(pl.col("device_key").is_in(by_module.implode()))
         .group_by("device_key")
         .agg(
@@ -136,8 +136,8 @@ def _guessed(shard: Shard) -> pl.DataFrame:
             total=time.sum(),
         )
     )
-    return found.with_columns(
-        ops.facts(shard, "module").select(names.without_number(pl.col("module")))[found["op"]]
+    return times.with_columns(
+        ops.facts(shard, "module").select(names.without_number(pl.col("module")))[times["op"]]
     )
 
 
@@ -160,8 +160,8 @@ def _per_step(shard: Shard, by: str, depth: int | None) -> pl.DataFrame:
 def _per_call(shard: Shard, by: str, depth: int | None) -> pl.DataFrame:
     """Sums over each group's samples: the executions of an op, or a group's time in each module run."""
     time, count = pl.col("self_time_ps").cast(pl.Float64), pl.col("occurrences")
-    found = ops.ops_of(shard, "main")
-    groups, ran = _groups(shard, by, depth).select(_GROUP), found.executions
+    side_ops = ops.ops_of(shard, "main")
+    groups, ran = _groups(shard, by, depth).select(_GROUP), side_ops.executions
     calls = ran.select(
         "event_id",
         time,

@@ -92,13 +92,13 @@ def _modules(shard: Shard, pattern: str) -> _Found:
 def _outermost_matches(scopes: pl.Series, pattern: str) -> pl.Series:
     """Per scope, the shortest of itself and the scopes around it that the pattern matches."""
     distinct = scopes.unique()
-    found, around = nulls(pl.String, len(distinct)), distinct
+    matches, around = nulls(pl.String, len(distinct)), distinct
     for _ in range(_MOST_SCOPE_LEVELS):
         if not around.count():
             break
-        found = around.zip_with(around.str.contains(pattern).fill_null(False), found)
+        matches = around.zip_with(around.str.contains(pattern).fill_null(False), matches)
         around = around.str.extract(r"(?s)^(.*)/")
-    return scopes.replace(distinct, found)
+    return scopes.replace(distinct, matches)
 
 
 def _scopes(shard: Shard, pattern: str) -> _Found:

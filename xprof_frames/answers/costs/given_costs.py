@@ -76,14 +76,14 @@ def _expression(pattern: str, amount: object) -> pl.Expr:
     what = f"the cost of {pattern!r}"
     expect(what, amount, Real | str | pl.Expr, "a number, a Polars expression or SQL")
     try:
-        found = _from_sql(amount) if isinstance(amount, str) else amount
+        parts = _from_sql(amount) if isinstance(amount, str) else amount
     except (pl.exceptions.PolarsError, ValueError) as error:
         raise UsageError(f"{what}, {amount!r}, is neither a number nor SQL: {error}") from None
-    if not isinstance(found, pl.Expr):
-        return pl.lit(float(found))  # type: ignore[arg-type]
-    for name in found.meta.root_names():
+    if not isinstance(parts, pl.Expr):
+        return pl.lit(float(parts))  # type: ignore[arg-type]
+    for name in parts.meta.root_names():
         require(f"column in {what}:", name, _COLUMNS)
-    return found
+    return parts
 
 
 def _from_flag(text: str) -> tuple[str, Mapping[str, Amount]]:
@@ -93,14 +93,14 @@ def _from_flag(text: str) -> tuple[str, Mapping[str, Amount]]:
     if not amounts.strip():
         raise UsageError(f"a cost is PATTERN=FLOPS or PATTERN=flops=FLOPS,bytes=BYTES, not {text!r}")
     unlabelled, *labelled = _KIND_LABEL.split(amounts)
-    found = dict(zip(map(str.lower, labelled[::2]), labelled[1::2], strict=True))
-    return pattern.strip(), {"flops": unlabelled, **found} if unlabelled.strip() else found
+    parts = dict(zip(map(str.lower, labelled[::2]), labelled[1::2], strict=True))
+    return pattern.strip(), {"flops": unlabelled, **parts} if unlabelled.strip() else parts
 
 
 def parsed(costs: Costs) -> tuple[Given, ...]:
     """Each amount of the `costs` argument, checked and in order."""
     expect("costs", costs, Mapping | list | tuple | None, "a dict from patterns to costs")
-    found = []
+    parts = []
     for pattern, cost in costs.items() if isinstance(costs, Mapping) else map(_from_flag, costs or ()):
         expect("a pattern of costs", pattern, str, "text")
         amounts = cost if isinstance(cost, Mapping) else {"flops": cost}
@@ -110,8 +110,8 @@ def parsed(costs: Costs) -> tuple[Given, ...]:
             raise UsageError(f"the cost pattern {pattern!r} is no regular expression")
         for kind, amount in amounts.items():
             require("kind of cost", kind, _KINDS)
-            found.append(Given(pattern, kind, _expression(pattern, amount).meta.serialize()))
-    return tuple(found)
+            parts.append(Given(pattern, kind, _expression(pattern, amount).meta.serialize()))
+    return tuple(parts)
 
 
 def _inputs(costs: Sequence[Given]) -> dict[str, pl.Expr]:
@@ -138,12 +138,12 @@ def _amounts(definitions: pl.DataFrame, cost: Given) -> pl.Series:
     is_free = pl.col("is_minor_kernel") & _matches(cost.pattern, *_OP_NAMES)
     amount = pl.when(is_free).then(0.0).otherwise(cost.amount.cast(pl.Float64))
     try:
-        found = matching.with_columns(amount=amount)["amount"]
+        parts = matching.with_columns(amount=amount)["amount"]
     except pl.exceptions.PolarsError as error:
         raise UsageError(f"the cost of {cost.pattern!r}: {explained(error, _COLUMNS)}") from None
-    if not found.is_between(0, math.inf, closed="left").all():
+    if not parts.is_between(0, math.inf, closed="left").all():
         raise UsageError(f"the cost of {cost.pattern!r} must be finite, and 0 or more")
-    return nulls(pl.Float64, len(definitions)).scatter(matching["index"], found)
+    return nulls(pl.Float64, len(definitions)).scatter(matching["index"], parts)
 
 
 def applied(rows: pl.DataFrame, costs: Sequence[Given]) -> pl.DataFrame:

@@ -40,9 +40,9 @@ _SUMS = [
 
 
 def _launches(shard: Shard) -> pl.DataFrame:
-    found, duration = ops.ops_of(shard, "device"), pl.col("duration_ps")
+    launched, duration = ops.ops_of(shard, "device"), pl.col("duration_ps")
     ran = event_data.with_stats(
-        shard, found.executions, kernel_details=pl.String, theoretical_occupancy_pct=pl.Float64
+        shard, launched.executions, kernel_details=pl.String, theoretical_occupancy_pct=pl.Float64
     )
     per_definition = (
         ran.filter(pl.any_horizontal(pl.col("kernel_details", "theoretical_occupancy_pct").is_not_null()))
@@ -55,7 +55,7 @@ def _launches(shard: Shard) -> pl.DataFrame:
             max_time_ps=duration.max(),
         )
     )
-    known = ops.definitions(shard, found, *_KEYS[:-1])[per_definition["op"]]
+    known = ops.definitions(shard, launched, *_KEYS[:-1])[per_definition["op"]]
     return known.hstack(per_definition).group_by(_KEYS).agg(_SUMS)
 
 

@@ -28,8 +28,8 @@ def _within(
     shard: Shard, wanted: _Sent, values: Callable[..., pl.DataFrame], *arguments: Any
 ) -> pl.DataFrame:
     """How often each value occurs in the wanted buckets."""
-    found = values(shard, *arguments).with_columns(bucket=_BUCKET)
-    return found.join(wanted.frame, on=["group", "bucket"], how="semi").group_by(pl.all()).agg(count=_COUNT)
+    samples = values(shard, *arguments).with_columns(bucket=_BUCKET)
+    return samples.join(wanted.frame, on=["group", "bucket"], how="semi").group_by(pl.all()).agg(count=_COUNT)
 
 
 def plan(values: Callable[..., pl.DataFrame], arguments: Sequence[Any], levels: Mapping[str, float]) -> Plan:
@@ -55,15 +55,15 @@ def plan(values: Callable[..., pl.DataFrame], arguments: Sequence[Any], levels: 
         fetched = PerShard(_within, (_Sent(wanted), values, *arguments), summed("group", "value", "bucket"))
         return Combined(interpolate, fetched, wanted)
 
-    def interpolate(found: pl.DataFrame, wanted: pl.DataFrame) -> pl.DataFrame:
+    def interpolate(samples: pl.DataFrame, wanted: pl.DataFrame) -> pl.DataFrame:
         def level(at: pl.Expr) -> pl.Expr:
             low, high = (
                 pl.col("value").filter(pl.col("upto") > rank).first() for rank in (at.floor(), at.ceil())
             )
             return low + (high - low) * (at - at.floor()).first()
 
-        found = found.join(wanted, on=["group", "bucket"]).sort("group", "value")
-        found = found.with_columns(upto=pl.col("below") + count.cum_sum().over("group", "bucket"))
-        return found.group_by("group").agg(**{name: level(at) for name, at in ranks.items()})
+        samples = samples.join(wanted, on=["group", "bucket"]).sort("group", "value")
+        samples = samples.with_columns(upto=pl.col("below") + count.cum_sum().over("group", "bucket"))
+        return samples.group_by("group").agg(**{name: level(at) for name, at in ranks.items()})
 
     return After(PerShard(_histogram, (values, *arguments), summed("group", "bucket")), second_pass)

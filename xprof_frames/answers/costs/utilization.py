@@ -52,7 +52,7 @@ def _step_times(shard: Shard, each_step: bool) -> pl.DataFrame:
     """The steps that may count, with their `time_ps`, its `basis`, and what to `remark` on them."""
     period, duration = pl.col("period_ps"), pl.col("duration_ps")
     usual_gap = (period - duration).filter("is_steady").median().over("device_key").cast(pl.Int64)
-    found = step_windows.windows(shard).lazy().filter(~pl.col("is_helper"), pl.col("device").is_not_null())
+    periods = step_windows.windows(shard).lazy().filter(~pl.col("is_helper"), pl.col("device").is_not_null())
     time: pl.Expr
     remark: pl.Expr
     if each_step:
@@ -67,11 +67,11 @@ def _step_times(shard: Shard, each_step: bool) -> pl.DataFrame:
             .then(pl.lit("a warm-up step"))
         )
     else:
-        found = found.filter("is_steady")
+        periods = periods.filter("is_steady")
         basis = pl.when(period.is_null()).then(_DURATIONS).otherwise(_PERIODS)
         time = pl.coalesce(period, duration)
         remark = pl.when(period.is_null()).then(pl.lit("no steady step has a next one: over its duration"))
-    return found.select(*_STEP, basis=basis, time_ps=time, remark=remark).collect(engine="in-memory")
+    return periods.select(*_STEP, basis=basis, time_ps=time, remark=remark).collect(engine="in-memory")
 
 
 def _times(shard: Shard, each_step: bool) -> pl.DataFrame:
@@ -83,16 +83,16 @@ def _times(shard: Shard, each_step: bool) -> pl.DataFrame:
         time_ps=pl.col("end_ps") - pl.col("start_ps"),
         remark=pl.lit("no steady steps: over the time from each device's first op to its last"),
     )
-    found = devices.labelled(shard, pl.concat([_step_times(shard, each_step), spans], how="diagonal"))
-    return found.join(
+    periods = devices.labelled(shard, pl.concat([_step_times(shard, each_step), spans], how="diagonal"))
+    return periods.join(
         hardware.hardware(shard.whole).select("run", "host", *_PEAKS), on=["run", "host"]
     ).select("run", *_PLACES, "basis", "time_ps", "remark", *_PEAKS)
 
 
 def _per_definition(shard: Shard, split: Sequence[str], each_step: bool) -> pl.DataFrame:
     """The occurrences and times per definition, `basis` and these columns of single executions."""
-    found = ops.ops_of(shard, "device")
-    ran = found.executions
+    device_ops = ops.ops_of(shard, "device")
+    ran = device_ops.executions
     bases = _step_times(shard, each_step).group_by(_STEP).agg(pl.col("basis").min())
     if not split:
         return totals.by_class_of_step(shard, bases, "basis", _SPAN)
@@ -101,7 +101,7 @@ def _per_definition(shard: Shard, split: Sequence[str], each_step: bool) -> pl.D
         ran.lazy()
         .with_columns(
             execution_column(ran, "occurrences"),
-            *(ops.column(shard, found, ran, name).alias(key) for key, name in keys.items()),
+            *(ops.column(shard, device_ops, ran, name).alias(key) for key, name in keys.items()),
         )
         .join(bases.lazy(), on=_STEP, how="left")
         .group_by("op", pl.col("basis").fill_null(_SPAN), *split)
@@ -211,7 +211,7 @@ def _finished(
     has_flops = (pl.col("costed_ops") > 0) & (flops.sum().over("run") > 0)
     seconds = pl.when(pl.col("time_ps") > 0).then(pl.col("time_ps") / rates.PS_PER_S)
     self_time = pl.col("self_time_ps").cast(pl.Float64)
-    found = (
+    rated = (
         all_runs.lazy()
         .join(counted, on="run", how="left")
         .join(_capacities(times.lazy(), places, peaks), on=["run", *places], how="left", nulls_equal=True)
@@ -230,7 +230,7 @@ def _finished(
         .collect(engine="in-memory")
     )
     of_keys = {name: dtype for name, dtype in op_metrics.key_schema(keys).items() if name != "core_type"}
-    return conform(found, pl.Schema({**of_keys, **UTILIZATION.schema}))
+    return conform(rated, pl.Schema({**of_keys, **UTILIZATION.schema}))
 
 
 def _shown_keys(by: Sequence[str]) -> list[str]:

@@ -38,14 +38,14 @@ def _known_devices(shard: Shard) -> pl.DataFrame:
     """The devices whose planes the filter left, in order of those planes, and then any others with ops."""
     on_planes = layout.planes(shard)[layout.visible(shard)[0]].drop_nulls("device")
     keys = pl.concat([devices.keys_of(shard, on_planes), ops.extents(shard)["device_key"]])
-    found = devices.labelled(shard, keys.unique(maintain_order=True).to_frame(), "core_type", "is_helper")
-    return found.drop_nulls("device").sort("host_key", maintain_order=True)
+    cores = devices.labelled(shard, keys.unique(maintain_order=True).to_frame(), "core_type", "is_helper")
+    return cores.drop_nulls("device").sort("host_key", maintain_order=True)
 
 
 def untraced(shard: Shard) -> pl.DataFrame:
     """The main cores that have no ops."""
-    found = _known_devices(shard).filter(~pl.col("is_helper"))
-    return found.join(totals.totals(shard, "device", ["device"]), on=["run", "host", "device"], how="anti")
+    cores = _known_devices(shard).filter(~pl.col("is_helper"))
+    return cores.join(totals.totals(shard, "device", ["device"]), on=["run", "host", "device"], how="anti")
 
 
 def _xprof_figures(shard: Shard) -> list[pl.DataFrame]:

@@ -35,7 +35,7 @@ def _times(shard: Shard, keys: tuple[str, ...]) -> pl.DataFrame:
     """The idle time, the number of gaps and the note, by run and these keys."""
     cause = pl.col("cause")
     own_keys = [key for key in keys if key in ("step", "cause", "subject")]
-    found = devices.described(shard, idle_stretches.stretches(shard), "host_key")
+    stretches = devices.described(shard, idle_stretches.stretches(shard), "host_key")
     is_nameless = cause.is_in(["input", "sync", "host"]) & pl.col("subject").is_null()
     note = (
         pl.when(cause == "unknown", ~idle_stretches.has_host_events(shard))
@@ -44,7 +44,7 @@ def _times(shard: Shard, keys: tuple[str, ...]) -> pl.DataFrame:
         .then(pl.lit(_NO_SUBJECT))
     )
     per_device = (
-        found.lazy()
+        stretches.lazy()
         .with_columns(time_ps=pl.col("end_ps") - pl.col("start_ps"), note=note)
         .group_by("device_key", *own_keys)
         .agg(pl.col("time_ps").sum(), pl.col("note").min(), gaps=pl.col("gap").n_unique().cast(pl.Int64))

@@ -118,8 +118,8 @@ def _with_ran(rows: pl.DataFrame, ran: pl.DataFrame) -> pl.DataFrame:
 
 def per_program(rows: RowsOfUsages, *arguments: Any, detail: Detail = "peak", batch_scale: float = 1) -> Plan:
     """`rows(usages, *arguments)` for each program of each run, with `ran` and the columns that name it."""
-    found = PerShard(_of_shard, (detail, batch_scale, rows, *arguments), _of_first_hosts)
-    return Combined(_with_ran, found, PerShard(_ran, fold=distinct))
+    per_shard = PerShard(_of_shard, (detail, batch_scale, rows, *arguments), _of_first_hosts)
+    return Combined(_with_ran, per_shard, PerShard(_ran, fold=distinct))
 
 
 def _described(usages: Sequence[Usage]) -> pl.DataFrame:

@@ -15,8 +15,8 @@ _PROGRAM = ["run", "host", "program_id", "memory_space"]
 def _candidates(peaks: pl.DataFrame) -> pl.DataFrame:
     # A trace also carries the programs that were compiled before it began.
     ran = pl.col("ran").fill_null(False)
-    found = peaks.filter(pl.col("memory_space") == 0).filter(ran | ~ran.any().over("run"))
-    return found.sort("run", -pl.col("peak_bytes"), "module", "program_id", "host")
+    in_main_memory = peaks.filter(pl.col("memory_space") == 0).filter(ran | ~ran.any().over("run"))
+    return in_main_memory.sort("run", -pl.col("peak_bytes"), "module", "program_id", "host")
 
 
 def candidates() -> Plan:

@@ -60,7 +60,7 @@ def _step_spans(edges: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
     """Each step from its earliest start on any device to the next one's. A run without steps is one span."""
     ends = edges.filter(lane="core").group_by("run").agg(_START.min(), _END.max())
     shifts = edges.select(*DEVICE, "shift").unique(DEVICE)
-    found = (
+    stretches = (
         windows.join(shifts, on=DEVICE)
         .with_columns(pl.col("start_ps", "end_ps") + pl.col("shift"))
         .group_by("run", "step")
@@ -73,7 +73,7 @@ def _step_spans(edges: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
         .sort("run", "start_ps")
         .with_columns(end_ps=pl.coalesce("next", _END))
     )
-    return pl.concat([found.drop("next"), ends.join(found, on="run", how="anti")], how="diagonal")
+    return pl.concat([stretches.drop("next"), ends.join(stretches, on="run", how="anti")], how="diagonal")
 
 
 def _programs(shard: Shard) -> pl.DataFrame:
@@ -174,11 +174,11 @@ def _grouped(times: pl.DataFrame, keys: tuple[str, ...], depth: int | None) -> p
     if depth is not None:
         times = times.with_columns(names.scope_to_depth(pl.col(key), depth) for key in keys if key in PATHS)
     time = pl.col("time_ps")
-    found = times.filter(time > 0).group_by("run", *keys).agg(exact_sum("time_ps"))
+    stretches = times.filter(time > 0).group_by("run", *keys).agg(exact_sum("time_ps"))
     whole = ["run", "step"] if "step" in keys else ["run"]
-    found = found.with_columns(share=time / time.sum().over(whole))
+    stretches = stretches.with_columns(share=time / time.sum().over(whole))
     types = {name: (CRITICAL_PATH.schema | ops.OPS.schema)[name] for name in ("run", *keys)}
-    ordered = found.sort(*whole, -time, *keys, nulls_last=True)
+    ordered = stretches.sort(*whole, -time, *keys, nulls_last=True)
     return conform(ordered, pl.Schema([*types.items(), ("time_ps", pl.Int64()), ("share", pl.Float64())]))
 
 

@@ -33,10 +33,10 @@ class _Modelled:
 
 
 def _edges(shard: Shard) -> pl.DataFrame:
-    found = graph.edges(shard).join(
+    joined = graph.edges(shard).join(
         waits.main_cores(shard).select("device_key", "lead"), on="device_key", maintain_order="left"
     )
-    return devices.labelled(shard, found).drop("device_key", "host_key")
+    return devices.labelled(shard, joined).drop("device_key", "host_key")
 
 
 def _with_meetings(edges: pl.DataFrame, met: pl.DataFrame) -> pl.DataFrame:
@@ -65,7 +65,7 @@ def _with_meetings(edges: pl.DataFrame, met: pl.DataFrame) -> pl.DataFrame:
             met_ps=_END.max().over("meeting"),
         )
     )
-    found = edges.join(
+    joined = edges.join(
         members.drop("shift"),
         left_on=[*DEVICE, "source"],
         right_on=[*DEVICE, "begin"],
@@ -73,7 +73,9 @@ def _with_meetings(edges: pl.DataFrame, met: pl.DataFrame) -> pl.DataFrame:
         maintain_order="left",
     )
     waited = pl.col("met_ps") < _END
-    found = found.with_columns(length_ps=pl.when(waited).then(_END - pl.col("met_ps")).otherwise("length_ps"))
+    joined = joined.with_columns(
+        length_ps=pl.when(waited).then(_END - pl.col("met_ps")).otherwise("length_ps")
+    )
     arriving = members.select(
         *DEVICE,
         "shift",
@@ -84,8 +86,8 @@ def _with_meetings(edges: pl.DataFrame, met: pl.DataFrame) -> pl.DataFrame:
         length_ps=pl.lit(0, pl.Int64),
         saved_share=0.0,
     )
-    leaving = found.filter(waited).with_columns(source="meeting", start_ps="met_ps")
-    return pl.concat([found, arriving, leaving], how="diagonal").select(edges.columns)
+    leaving = joined.filter(waited).with_columns(source="meeting", start_ps="met_ps")
+    return pl.concat([joined, arriving, leaving], how="diagonal").select(edges.columns)
 
 
 def _numbered(edges: pl.DataFrame) -> pl.DataFrame:
@@ -95,8 +97,8 @@ def _numbered(edges: pl.DataFrame) -> pl.DataFrame:
         for name, time in (("source", "start_ps"), ("target", "end_ps"))
     )
     numbers = ends.select(pl.struct(pl.all()).rank("dense") - 1).to_series()
-    found = edges.with_columns(from_point=numbers[: edges.height], to_point=numbers[edges.height :])
-    return found.filter(pl.col("from_point") < pl.col("to_point")).sort("to_point", "from_point")
+    joined = edges.with_columns(from_point=numbers[: edges.height], to_point=numbers[edges.height :])
+    return joined.filter(pl.col("from_point") < pl.col("to_point")).sort("to_point", "from_point")
 
 
 def _joined(given: dict[str, pl.DataFrame], savings: pl.DataFrame | None) -> pl.DataFrame:

@@ -83,16 +83,16 @@ def _edges(
 def _steps(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
     """When each step's work starts. Rows with no `step` are the two ends of a core's trace."""
     cores = waits.main_cores(shard)
-    found = step_windows.windows(shard).join(cores, on="device_key", how="semi", maintain_order="left")
+    marks = step_windows.windows(shard).join(cores, on="device_key", how="semi", maintain_order="left")
     in_gap = intervals.containing(
-        found.select("device_key", "start_ps", end_ps=_START + 1), gaps, "device_key"
+        marks.select("device_key", "start_ps", end_ps=_START + 1), gaps, "device_key"
     )
-    found = found.select("device_key", "step", at=in_gap["end_ps_right"].fill_null(found["start_ps"]))
+    marks = marks.select("device_key", "step", at=in_gap["end_ps_right"].fill_null(marks["start_ps"]))
     bounds = cores.select("device_key", "start_ps", "end_ps")
-    found = found.join(bounds, on="device_key").select("device_key", "step", pl.col("at").clip(_START, _END))
+    marks = marks.join(bounds, on="device_key").select("device_key", "step", pl.col("at").clip(_START, _END))
     first, last = (cores.select("device_key", at=each) for each in ("start_ps", "end_ps"))
-    found = found.sort("device_key", "at", "step")
-    return pl.concat([first, found, last], how="diagonal").with_row_index("row")
+    marks = marks.sort("device_key", "at", "step")
+    return pl.concat([first, marks, last], how="diagonal").with_row_index("row")
 
 
 def _along_cores(shard: Shard, starts: pl.DataFrame, gaps: pl.DataFrame, side: pl.DataFrame) -> pl.LazyFrame:
@@ -164,10 +164,10 @@ def _starts(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
     queued = queued.filter(pl.col("in_gap").is_null()).select(
         "device_key", "end_ps", pl.col("launch_ps").clip(upper_bound=_END)
     )
-    found = pl.concat([gaps.with_columns(launch_ps=_END), queued], how="diagonal").sort(
+    first_points = pl.concat([gaps.with_columns(launch_ps=_END), queued], how="diagonal").sort(
         "device_key", "launch_ps", "end_ps"
     )
-    return devices.described(shard, found, "host_key").with_row_index("row")
+    return devices.described(shard, first_points, "host_key").with_row_index("row")
 
 
 def _with_host_time(shard: Shard, starts: pl.DataFrame) -> pl.DataFrame:
@@ -237,5 +237,5 @@ def edges(shard: Shard) -> pl.DataFrame:
     gaps, side = waits.gaps(shard), side_work(shard).with_row_index("row")
     starts = _starts(shard, gaps)
     parts = [_along_cores(shard, starts, gaps, side), *_beside_cores(side), *_along_hosts(shard, starts)]
-    found = pl.concat([pl.LazyFrame(schema=EDGES), *parts], how="diagonal_relaxed").select(list(EDGES))
-    return found.cast(EDGES).collect(engine="in-memory")
+    all_edges = pl.concat([pl.LazyFrame(schema=EDGES), *parts], how="diagonal_relaxed").select(list(EDGES))
+    return all_edges.cast(EDGES).collect(engine="in-memory")

@@ -17,18 +17,18 @@ _SPAN = ["device_key", "start_ps", "end_ps"]
 
 def _computing(shard: Shard) -> pl.DataFrame:
     """The compute ops that hold no other ops."""
-    found = ops.timed_where(shard, pl.col("activity") == "compute")
-    return found.filter(pl.col("self_time_ps") == pl.col("duration_ps"))
+    compute_ops = ops.timed_where(shard, pl.col("activity") == "compute")
+    return compute_ops.filter(pl.col("self_time_ps") == pl.col("duration_ps"))
 
 
-def _covered(edges: pl.DataFrame, found: pl.DataFrame) -> pl.Series:
-    return intervals.covered(edges.select(_SPAN), found.select(_SPAN), "device_key")["covered_ps"]
+def _covered(edges: pl.DataFrame, compute_ops: pl.DataFrame) -> pl.Series:
+    return intervals.covered(edges.select(_SPAN), compute_ops.select(_SPAN), "device_key")["covered_ps"]
 
 
-def _saved(edges: pl.DataFrame, found: pl.DataFrame, part: float) -> pl.Series:
+def _saved(edges: pl.DataFrame, compute_ops: pl.DataFrame, part: float) -> pl.Series:
     """The time that each edge saves: `part` of its chosen ops, but none in which other ops still run."""
-    alone = _covered(edges, found) - _covered(edges, found.filter(~pl.col("is_chosen")))
-    return (_covered(edges, found.filter("is_chosen")) * part).clip(upper_bound=alone)
+    alone = _covered(edges, compute_ops) - _covered(edges, compute_ops.filter(~pl.col("is_chosen")))
+    return (_covered(edges, compute_ops.filter("is_chosen")) * part).clip(upper_bound=alone)
 
 
 def savings(shard: Shard, speedup: float) -> pl.DataFrame:
@@ -53,12 +53,12 @@ def savings(shard: Shard, speedup: float) -> pl.DataFrame:
         on_cores.with_columns(saved_ps=_saved(on_cores, every, part)),
         beside.with_columns(part=pl.when(whole).then(part).otherwise(offloaded / pl.col("length_ps"))),
     ]
-    found = pl.concat(parts, how="diagonal_relaxed").with_columns(
+    saving_edges = pl.concat(parts, how="diagonal_relaxed").with_columns(
         saved_share=pl.coalesce("part", pl.col("saved_ps") / pl.col("length_ps"))
         .fill_nan(0)
         .clip(upper_bound=1)
     )
-    changed = found.filter(pl.col("saved_share") != 0, pl.col("length_ps") > 0)
+    changed = saving_edges.filter(pl.col("saved_share") != 0, pl.col("length_ps") > 0)
     return devices.labelled(shard, changed).select(*_KEY, "saved_share")
 
 

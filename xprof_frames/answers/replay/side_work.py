@@ -28,13 +28,13 @@ _COLUMNS = [
 _LEAST_WAIT_SHARE = 0.02  # A done op that takes less than this part of its transfer found that complete.
 
 
-def _with_done(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
+def _with_done(shard: Shard, work: pl.DataFrame) -> pl.DataFrame:
     """Add the times of `side_work` to transfers that have a done op.
 
     Of a transfer that was complete before its done op, only the async line can tell the end.
     """
     shown = transfers.shown_whole(shard).select("device_key", "name", "start_ps", shown_end_ps="end_ps")
-    found = found.sort("start_ps").join_asof(
+    work = work.sort("start_ps").join_asof(
         shown.sort("start_ps"),
         on="start_ps",
         by=["device_key", "name"],
@@ -44,23 +44,23 @@ def _with_done(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
     done, shown_end = pl.col("done_start_ps"), pl.col("shown_end_ps")
     waited = _END - done > _LEAST_WAIT_SHARE * (_END - _START)
     ended = pl.when(waited).then(_END).when(shown_end.is_between(_START, done, closed="none")).then(shown_end)
-    return found.with_columns(
+    return work.with_columns(
         end_ps=ended, blocked_ps=done, needed_ps=pl.when(waited).then(_END).otherwise(done)
     )
 
 
-def _without_done(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
+def _without_done(shard: Shard, work: pl.DataFrame) -> pl.DataFrame:
     """Add the times of `side_work` to the other transfers. The next op to start is taken to need each."""
     computed = states.state(shard, "compute").select("device_key", computed_ps="end_ps", at=_START + 1)
-    found = found.sort("end_ps").join_asof(
+    work = work.sort("end_ps").join_asof(
         computed, left_on="end_ps", right_on="at", by="device_key", check_sortedness=False
     )
     is_hidden, needed = pl.col("computed_ps") > _END, _END
-    if found.select(is_hidden.any()).item():
+    if work.select(is_hidden.any()).item():
         starts = ops.timed_where(shard, pl.col("activity") == "compute").select(
             "device_key", next_ps="start_ps"
         )
-        found = found.join_asof(
+        work = work.join_asof(
             starts.sort("next_ps"),
             left_on="end_ps",
             right_on="next_ps",
@@ -69,7 +69,7 @@ def _without_done(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
             check_sortedness=False,
         )
         needed = pl.when(is_hidden).then(pl.min_horizontal("next_ps", "computed_ps")).otherwise(_END)
-    return found.with_columns(
+    return work.with_columns(
         needed_ps=needed, blocked_ps=pl.min_horizontal(pl.max_horizontal(_START, "computed_ps"), needed)
     )
 
@@ -88,15 +88,15 @@ def _offloads(shard: Shard, known: pl.DataFrame) -> pl.DataFrame:
         .group_by(event_id=pl.col("launch_event_id").cast(pl.UInt32))
         .agg(finish=_END.max())
     )
-    found = (
+    work = (
         launched.unique("event_id")
         .join(known, on="event_id", how="anti")
         .join(ran, on="event_id", how="left")
     )
-    found = found.join(transfers.async_pairs(shard), on="event_id", how="left")
+    work = work.join(transfers.async_pairs(shard), on="event_id", how="left")
     blocked, resumed = pl.coalesce("done_start_ps", _START), pl.coalesce("done_end_ps", _END)
     has_waited = (pl.col("finish") > blocked).fill_null(True)
-    return found.with_columns(
+    return work.with_columns(
         cause=pl.lit("offload"),
         end_ps=pl.when(has_waited).then(resumed).otherwise("finish"),
         blocked_ps=blocked,
@@ -122,9 +122,9 @@ def side_work(shard: Shard) -> pl.DataFrame:
         _offloads(shard, moved),
         barriers.with_columns(name=pl.lit("barrier"), blocked_ps=_START, needed_ps=_END),
     ]
-    found = pl.concat(parts, how="diagonal_relaxed")
-    found = found.join(waits.main_cores(shard), on="device_key", how="semi")
-    found = found.with_columns(end_ps=pl.when(_END > _START).then(_END))
+    work = pl.concat(parts, how="diagonal_relaxed")
+    work = work.join(waits.main_cores(shard), on="device_key", how="semi")
+    work = work.with_columns(end_ps=pl.when(_END > _START).then(_END))
     # A collective with no known end stays, since the other members of its meeting wait for its start.
-    found = found.filter(_END.is_not_null() | (pl.col("cause") == "collective"))
-    return found.select(_COLUMNS).sort("device_key", "start_ps", "event_id")
+    work = work.filter(_END.is_not_null() | (pl.col("cause") == "collective"))
+    return work.select(_COLUMNS).sort("device_key", "start_ps", "event_id")

@@ -23,13 +23,13 @@ _HOST_CAUSES = ["input", "compile", "sync", "transfer", "host"]
 @remembered
 def main_cores(shard: Shard) -> pl.DataFrame:
     """The main cores' spans. `lead` moves their ops' times to the events' clock, `shift` to the host's."""
-    found = states.spans_of_main_cores(shard)
+    cores = states.spans_of_main_cores(shard)
     first = (
         ops.timed(shard).lazy().group_by("device_key").agg(pl.col("event_id", "start_ps").first()).collect()
     )
     leads = first.select("device_key", lead=event_data.recorded_starts(shard, first["event_id"]) - _START)
-    offsets = clocks.offsets(shard)["offset_ps"].gather(found["device_key"]).fill_null(0)
-    return found.join(leads, on="device_key", maintain_order="left").with_columns(
+    offsets = clocks.offsets(shard)["offset_ps"].gather(cores["device_key"]).fill_null(0)
+    return cores.join(leads, on="device_key", maintain_order="left").with_columns(
         shift=pl.col("lead") + offsets
     )
 
@@ -37,9 +37,9 @@ def main_cores(shard: Shard) -> pl.DataFrame:
 @remembered
 def between_programs(shard: Shard) -> pl.DataFrame:
     """The idle stretches between programs. A wait for other devices that ends its gap `is_barrier`."""
-    found = idle_stretches.stretches(shard).filter(pl.col("cause") != "in_program")
+    stretches = idle_stretches.stretches(shard).filter(pl.col("cause") != "in_program")
     is_barrier = (pl.col("cause") == "other_devices") & pl.col("gap").is_last_distinct()
-    return found.with_columns(is_barrier=is_barrier)
+    return stretches.with_columns(is_barrier=is_barrier)
 
 
 @remembered
@@ -69,14 +69,14 @@ def _on_launching_lines(shard: Shard) -> pl.DataFrame:
 
 def host_work(shard: Shard) -> pl.DataFrame:
     """The events of launching threads that are no step and launch nothing, by the host's clock."""
-    found = _on_launching_lines(shard).join(step_annotations.annotations(shard), on="event_id", how="anti")
-    return intervals.covered(found, host_events.calls(shard), "line").filter(covered_ps=0).drop("covered_ps")
+    spans = _on_launching_lines(shard).join(step_annotations.annotations(shard), on="event_id", how="anti")
+    return intervals.covered(spans, host_events.calls(shard), "line").filter(covered_ps=0).drop("covered_ps")
 
 
 def _whole_gaps(shard: Shard) -> pl.DataFrame:
     """Each gap between programs, up to any barrier, with the `cause` and `name` of its longest part."""
     length, cause = _END - _START, pl.col("cause")
-    found = (
+    stretches = (
         between_programs(shard)
         .filter(~pl.col("is_barrier"))
         .group_by("gap")
@@ -89,7 +89,7 @@ def _whole_gaps(shard: Shard) -> pl.DataFrame:
             unknown_ps=length.filter(cause == "unknown").sum(),
         )
     )
-    return devices.described(shard, found.sort("device_key", "start_ps"), "host_key")
+    return devices.described(shard, stretches.sort("device_key", "start_ps"), "host_key")
 
 
 def _host_sets_pace() -> pl.Expr:
@@ -112,17 +112,17 @@ def gaps(shard: Shard) -> pl.DataFrame:
     def touches(windows: pl.DataFrame, events: pl.DataFrame) -> pl.Series:
         return intervals.covered(windows, events, "host_key")["covered_ps"] > 0
 
-    found = _whole_gaps(shard)
-    on_host = found.select("host_key", pl.col(_SPAN) + pl.col("shift"))
+    stretches = _whole_gaps(shard)
+    on_host = stretches.select("host_key", pl.col(_SPAN) + pl.col("shift"))
     just_before = on_host.with_columns(end_ps=_START, start_ps=_START - 1)
     call_starts = host_events.calls(shard).select("host_key", "start_ps", end_ps=_START + 1)
-    found = found.with_columns(
+    stretches = stretches.with_columns(
         shows_wait=touches(just_before, host_waits(shard)),
         shows_work=touches(just_before, host_work(shard)),
     ).filter(pl.col("has_host_cause") | touches(on_host, call_starts))
     # A program that was launched before its gap began did not wait for the host.
     starts = launches(shard).with_columns(end_ps=_START)
-    in_gaps = intervals.containing(starts, found.with_columns(_END + 1), "device_key")
+    in_gaps = intervals.containing(starts, stretches.with_columns(_END + 1), "device_key")
     queued = in_gaps.filter(pl.col("launch_ps") < pl.col("start_ps_right"))
-    found = found.join(queued, on="gap", how="anti", maintain_order="left")
-    return found.with_columns(is_sync=pl.col("shows_wait") | ~(pl.col("shows_work") | _host_sets_pace()))
+    stretches = stretches.join(queued, on="gap", how="anti", maintain_order="left")
+    return stretches.with_columns(is_sync=pl.col("shows_wait") | ~(pl.col("shows_work") | _host_sets_pace()))

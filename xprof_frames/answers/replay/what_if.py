@@ -59,10 +59,10 @@ def check(speedup: float | None, without: str | Sequence[str] | None) -> None:
 
 def savings(chosen: Shards, speedup: float) -> pl.DataFrame:
     """What the edges save if the ops that a filter left take less time."""
-    found = run(chosen, together(saved=PerShard(saving.savings, (speedup,)), count=PerShard(saving.count)))
-    if not found["count"]["count"].sum():
+    answers = run(chosen, together(saved=PerShard(saving.savings, (speedup,)), count=PerShard(saving.count)))
+    if not answers["count"]["count"].sum():
         raise UsageError("the condition selects no op on a device; see op_metrics() for those that ran")
-    saved: pl.DataFrame = found["saved"]
+    saved: pl.DataFrame = answers["saved"]
     return saved
 
 
@@ -77,8 +77,8 @@ def _evened(edges: pl.DataFrame) -> pl.DataFrame:
     of_mark = pl.when(is_core).then("step")
     # Work counts for the step that it lies in, and a launch for the step that it leads to.
     turn = pl.when(is_core).then(of_mark.forward_fill().shift()).otherwise(of_mark.backward_fill())
-    found = edges.with_columns(turn=turn.over(DEVICE))
-    found = found.with_columns(
+    turns = edges.with_columns(turn=turn.over(DEVICE))
+    turns = turns.with_columns(
         part=pl.when(is_core).then(meets.cum_sum().over(DEVICE)).otherwise(0),
         counted=pl.when(is_core)
         .then(_LENGTH)
@@ -86,9 +86,9 @@ def _evened(edges: pl.DataFrame) -> pl.DataFrame:
         .then(_LENGTH),
     )
     keys = ["run", "lane", "turn", "part"]
-    found = found.with_columns(pl.col("part") - pl.col("part").min().over(*DEVICE, "lane", "turn"))
+    turns = turns.with_columns(pl.col("part") - pl.col("part").min().over(*DEVICE, "lane", "turn"))
     totals = (
-        found.drop_nulls(["counted", "turn"])
+        turns.drop_nulls(["counted", "turn"])
         .group_by(*keys, "host", "device")
         .agg(total=pl.col("counted").sum())
     )
@@ -101,8 +101,8 @@ def _evened(edges: pl.DataFrame) -> pl.DataFrame:
     factor = total.quantile(0.5, "lower").over(keys) / total
     factors = totals.with_columns(factor=pl.when(is_core).then(factor).otherwise(factor.clip(0, 1)))
     factors = factors.filter(total > 0)
-    found = found.join(factors, on=[*keys, "host", "device"], how="left", maintain_order="left")
-    return edges.with_columns(_LENGTH * found["factor"].fill_null(1))
+    turns = turns.join(factors, on=[*keys, "host", "device"], how="left", maintain_order="left")
+    return edges.with_columns(_LENGTH * turns["factor"].fill_null(1))
 
 
 def _changed(edges: pl.DataFrame, without: Sequence[str]) -> pl.DataFrame:
@@ -110,12 +110,12 @@ def _changed(edges: pl.DataFrame, without: Sequence[str]) -> pl.DataFrame:
     causes = [cause for name, cause in (("collectives", "collective"), ("copies", "copy")) if name in without]
     freed = pl.sum_horizontal(0, *(f"{cause}_ps" for cause in causes))
     is_gone = pl.col("cause").is_in(causes) | ((_LANE == "host") & ("host" in without))
-    found = edges.with_columns(
+    shortened = edges.with_columns(
         length_ps=pl.when(is_gone).then(0).otherwise((_LENGTH * (1 - pl.col("saved_share")) - freed).clip(0))
     )
     if "stragglers" in without:
-        found = _evened(found)
-    return found.with_columns(_LENGTH.round().cast(pl.Int64))
+        shortened = _evened(shortened)
+    return shortened.with_columns(_LENGTH.round().cast(pl.Int64))
 
 
 def _replayed(edges: pl.DataFrame) -> pl.Series:
@@ -181,37 +181,37 @@ def predictions(edges: pl.DataFrame, windows: pl.DataFrame, without: Sequence[st
     )
 
 
-def _what_if(found: dict[str, pl.DataFrame], without: Sequence[str]) -> pl.DataFrame:
+def _what_if(inputs: dict[str, pl.DataFrame], without: Sequence[str]) -> pl.DataFrame:
     def among(frame: pl.DataFrame) -> pl.Expr:
         return pl.col("run").is_in(frame["run"].implode())
 
     notes = (pl.when(name).then(pl.lit(note)) for name, note in _NOTES.items())
     return WHAT_IF.conform(
-        found["runs"]
+        inputs["runs"]
         .join(
-            predictions(found["edges"], found["windows"], without),
+            predictions(inputs["edges"], inputs["windows"], without),
             on="run",
             how="left",
             maintain_order="left",
         )
         .with_columns(
             has_no_ops=pl.col("step_time_ps").is_null(),
-            lacks_members=among(found["met"].drop_nulls("wait_note")),
-            lost_time=among(found["lost"]),
+            lacks_members=among(inputs["met"].drop_nulls("wait_note")),
+            lost_time=among(inputs["lost"]),
         )
         .with_columns(note=pl.concat_str(notes, separator="; ", ignore_nulls=True).replace("", None))
     )
 
 
 def plan(saved: pl.DataFrame | None = None, without: str | Sequence[str] | None = None) -> Plan:
-    found = together(
+    inputs = together(
         runs=runs.names(),
         edges=dependencies.plan(saved),
         windows=steps.of_main_cores(step_windows.in_brief),
         met=dependencies.all_meetings(),
         lost=PerShard(losses.longest),
     )
-    return Combined(_what_if, found, group_names(without or []))
+    return Combined(_what_if, inputs, group_names(without or []))
 
 
 ANSWER = Answer(

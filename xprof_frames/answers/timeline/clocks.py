@@ -53,11 +53,11 @@ def _clocks(shard: Shard) -> pl.DataFrame:
     timed = ops.timed(shard.whole)
     distance = (pl.col("start_ps") - event_data.recorded_starts(shard, timed["event_id"])).abs()
     distances = timed.select("device_key", op_clock_distance_ps=distance).group_by("device_key").max()
-    found = clocks.offsets(shard).join(distances, on="device_key", how="left", maintain_order="left")
+    offsets = clocks.offsets(shard).join(distances, on="device_key", how="left", maintain_order="left")
     if shard.is_filtered:
-        found = found.join(ops.extents(shard), on="device_key", how="semi", maintain_order="left")
-    found = devices.labelled(shard, found, "events").drop_nulls("device")
-    return CLOCKS.conform(found.with_columns(note=_note()))
+        offsets = offsets.join(ops.extents(shard), on="device_key", how="semi", maintain_order="left")
+    offsets = devices.labelled(shard, offsets, "events").drop_nulls("device")
+    return CLOCKS.conform(offsets.with_columns(note=_note()))
 
 
 ANSWER = Answer(

@@ -62,13 +62,13 @@ _LARGEST_COUNTED_ID = 2**31  # CPUs and GPUs count their programs, and TPUs hash
 
 def _carried(shard: Shard) -> pl.DataFrame:
     """The `host_key`, `program_id` and function `key` of each program in the metadata planes."""
-    found = carried.with_ids(
+    compiled = carried.with_ids(
         carried.identify(shard, carried.entry_rows(shard)).unique(), carried.run_ids(shard)
     )
-    return found.select(pl.col("host_key").cast(pl.UInt32), "program_id", key=_MODULE_KEY)
+    return compiled.select(pl.col("host_key").cast(pl.UInt32), "program_id", key=_MODULE_KEY)
 
 
-def _with_programs(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
+def _with_programs(shard: Shard, compiled: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
     """Add `program_id`: the next new program of that name to run.
 
     Failing that, a function's last compilations are laid against its programs with the highest ids.
@@ -76,17 +76,17 @@ def _with_programs(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.
     firsts = runs.unique([*_FUNCTION, "program_id"], keep="first", maintain_order=True).select(
         *_FUNCTION, "program_id", "run_step", ready_ps="start_ps"
     )
-    found = found.with_columns(
+    compiled = compiled.with_columns(
         ready_ps=pl.col("end_ps") - (pl.col("duration_ps") // 2).clip(0, _CLOCK_SKEW_PS)
     )
-    found = found.sort("ready_ps").join_asof(
+    compiled = compiled.sort("ready_ps").join_asof(
         firsts, on="ready_ps", by=_FUNCTION, strategy="forward", check_sortedness=False
     )
     # Programs that were compiled ahead of time may run in any order.
     is_called = pl.col("call_ps").is_not_null()
     is_last_before_run = pl.struct(*_FUNCTION, "program_id").is_last_distinct()
     is_sure = is_last_before_run & (is_called | (pl.len().over(_FUNCTION) == 1))
-    found = found.with_columns(
+    compiled = compiled.with_columns(
         pl.when(is_sure).then("program_id"),
         step=pl.coalesce("step", pl.when(is_sure & is_called).then("run_step")),
         from_last=pl.int_range(pl.len()).reverse().over(_FUNCTION),
@@ -103,19 +103,19 @@ def _with_programs(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.
     is_new = pl.col("outcome") == "compiled"
     agrees = (pl.col("counted") == pl.when(is_new).then("program_id")).all().over(_FUNCTION)
     counted = pl.when(is_new, agrees, pl.col("carried") >= pl.col("count")).then("counted")
-    found = found.join(known, on=[*_FUNCTION, "from_last"], how="left", maintain_order="left")
-    return found.with_columns(program_id=pl.coalesce("program_id", counted))
+    compiled = compiled.join(known, on=[*_FUNCTION, "from_last"], how="left", maintain_order="left")
+    return compiled.with_columns(program_id=pl.coalesce("program_id", counted))
 
 
-def _with_history(found: pl.DataFrame, calls: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
+def _with_history(compiled: pl.DataFrame, calls: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
     """Add `is_recompile`, as far as names tell, and `before`, the function's previous program."""
     ran = (
         calls.filter("has_run")
         .group_by("host_key", key=key_of(pl.col("name")))
         .agg(ran_ps=pl.col("end_ps").min())
     )
-    found = (
-        found.with_columns(since_ps=pl.coalesce("call_ps", "start_ps"))
+    compiled = (
+        compiled.with_columns(since_ps=pl.coalesce("call_ps", "start_ps"))
         .sort("since_ps")
         .join_asof(
             runs.select(*_FUNCTION, since_ps="start_ps", last_run="program_id"),
@@ -137,7 +137,7 @@ def _with_history(found: pl.DataFrame, calls: pl.DataFrame, runs: pl.DataFrame) 
     is_same = (
         pl.when(is_builtin).then(step > step.min().over(_FUNCTION)).otherwise(~function.is_in(_NAMELESS))
     )
-    return found.with_columns(
+    return compiled.with_columns(
         is_builtin=is_builtin,
         is_recompile=pl.when(function.is_null())
         .then(None)
@@ -149,7 +149,7 @@ def _with_history(found: pl.DataFrame, calls: pl.DataFrame, runs: pl.DataFrame) 
     )
 
 
-def _compared(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
+def _compared(shard: Shard, compiled: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
     """Add `changed_arguments`, and settle by their places in the source which lambdas are recompiles."""
     known = set(_carried(shard).rows())
 
@@ -165,8 +165,8 @@ def _compared(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.DataF
         return signatures.lambda_places(program) if program and key == "_lambda" else frozenset()
 
     is_lambda = pl.col("function") == "<lambda>"
-    asked = found.filter(pl.col("is_recompile").fill_null(is_lambda)).drop_nulls("program_id")
-    seen = pl.concat(each.select(*_FUNCTION, "program_id", "start_ps") for each in (found, runs))
+    asked = compiled.filter(pl.col("is_recompile").fill_null(is_lambda)).drop_nulls("program_id")
+    seen = pl.concat(each.select(*_FUNCTION, "program_id", "start_ps") for each in (compiled, runs))
     seen = seen.join(asked, on=_FUNCTION, how="semi").group_by(*_FUNCTION, "program_id").min()
     latest_first = seen.sort("start_ps", descending=True).rows_by_key(_FUNCTION)
     settled = []
@@ -185,28 +185,28 @@ def _compared(shard: Shard, found: pl.DataFrame, runs: pl.DataFrame) -> pl.DataF
         settled.append((event, is_recompile, changes))
     schema = pl.Schema({"event_id": pl.Int64, "settled": pl.Boolean, "changed_arguments": pl.String})
     told = pl.DataFrame(settled, schema, orient="row")
-    found = found.join(told, on="event_id", how="left", maintain_order="left")
-    return found.with_columns(is_recompile=pl.coalesce("settled", "is_recompile"))
+    compiled = compiled.join(told, on="event_id", how="left", maintain_order="left")
+    return compiled.with_columns(is_recompile=pl.coalesce("settled", "is_recompile"))
 
 
-def _with_trials(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
+def _with_trials(shard: Shard, compiled: pl.DataFrame) -> pl.DataFrame:
     trials = event_data.spans(shard, autotuning.trials(shard))
     trials = intervals.containing(
-        trials, found.select("host_key", "start_ps", "end_ps", of="event_id"), "host_key"
+        trials, compiled.select("host_key", "start_ps", "end_ps", of="event_id"), "host_key"
     )
     sums = trials.group_by(event_id="of").agg(
         trial_kernels=pl.len(), trial_time_ps=(pl.col("end_ps") - pl.col("start_ps")).sum()
     )
-    found = found.join(sums, on="event_id", how="left", maintain_order="left")
-    return found.with_columns(pl.col("trial_kernels", "trial_time_ps").fill_null(0))
+    compiled = compiled.join(sums, on="event_id", how="left", maintain_order="left")
+    return compiled.with_columns(pl.col("trial_kernels", "trial_time_ps").fill_null(0))
 
 
 def _compilations(shard: Shard) -> pl.DataFrame:
     if not (spans := compile_spans.find(shard)):
         return COMPILATIONS.empty()
-    found, calls = spans
-    found = found.with_columns(
-        step_marks.step_column(shard, found["event_id"]),
+    compiled, calls = spans
+    compiled = compiled.with_columns(
+        step_marks.step_column(shard, compiled["event_id"]),
         key=key_of(pl.col("function")),
         duration_ps=pl.col("end_ps") - pl.col("start_ps"),
     )
@@ -218,9 +218,9 @@ def _compilations(shard: Shard) -> pl.DataFrame:
         key=_MODULE_KEY,
         run_step=step_marks.step_column(shard, runs["event_id"]),
     )
-    found = _with_history(_with_programs(shard, found, runs), calls, runs)
-    found = _with_trials(shard, found)
-    return COMPILATIONS.conform(shard.labelled(shard.visible(_compared(shard, found, runs))))
+    compiled = _with_history(_with_programs(shard, compiled, runs), calls, runs)
+    compiled = _with_trials(shard, compiled)
+    return COMPILATIONS.conform(shard.labelled(shard.visible(_compared(shard, compiled, runs))))
 
 
 def plan() -> Plan:

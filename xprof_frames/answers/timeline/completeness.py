@@ -28,17 +28,17 @@ def _of_shard(shard: Shard) -> pl.DataFrame:
     )
 
 
-def _with_unread(found: pl.DataFrame, unread: pl.DataFrame | None) -> pl.DataFrame:
-    found = found.with_columns(message=pl.col("host") + ": " + pl.col("message"))
+def _with_unread(problems: pl.DataFrame, unread: pl.DataFrame | None) -> pl.DataFrame:
+    problems = problems.with_columns(message=pl.col("host") + ": " + pl.col("message"))
     if unread is None:
-        return found
+        return problems
     files = pl.when(pl.len() == 1).then(pl.lit("1 file")).otherwise(pl.format("{} files", pl.len()))
     skipped = (
         unread.filter(severity="error")
         .group_by("run", maintain_order=True)
         .agg(pl.col("host", "kind").first(), message=files + " could not be read")
     )
-    return pl.concat([found, skipped])
+    return pl.concat([problems, skipped])
 
 
 def plan(unread: pl.DataFrame | None = None) -> Plan:

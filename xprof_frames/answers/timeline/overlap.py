@@ -33,13 +33,13 @@ OVERLAP = Table(
 
 def of_devices(shard: Shard) -> pl.DataFrame:
     """The columns of `OVERLAP` for each device, and whether it `is_helper`."""
-    found = devices.labelled(shard, states.split(shard, states.spans(shard)), "is_helper")
-    found = found.with_columns(offload_wait(shard, found))
+    times = devices.labelled(shard, states.split(shard, states.spans(shard)), "is_helper")
+    times = times.with_columns(offload_wait(shard, times))
     for activity in ("collective", "copy"):
-        time = intervals.covered(found, states.under_way(shard, activity), "device_key")["covered_ps"]
-        hidden = time - found[f"exposed_{activity}_ps"]
-        found = found.with_columns(time.alias(f"{activity}_ps"), hidden.alias(f"hidden_{activity}_ps"))
-    return found.filter(pl.col("device").is_not_null()).rename({"duration_ps": "total_time_ps"})
+        time = intervals.covered(times, states.under_way(shard, activity), "device_key")["covered_ps"]
+        hidden = time - times[f"exposed_{activity}_ps"]
+        times = times.with_columns(time.alias(f"{activity}_ps"), hidden.alias(f"hidden_{activity}_ps"))
+    return times.filter(pl.col("device").is_not_null()).rename({"duration_ps": "total_time_ps"})
 
 
 ANSWER = Answer(

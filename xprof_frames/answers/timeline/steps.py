@@ -61,10 +61,10 @@ def _with_counters(shard: Shard, steps: pl.DataFrame) -> pl.DataFrame:
 
 
 def _steps(shard: Shard) -> pl.DataFrame:
-    found = _with_counters(shard, states.split(shard, step_windows.windows(shard)))
-    found = found.with_columns(offload_waits.offload_wait(shard, found))
+    split = _with_counters(shard, states.split(shard, step_windows.windows(shard)))
+    split = split.with_columns(offload_waits.offload_wait(shard, split))
     parts = pl.when("is_timed", pl.col("lost_ps") == 0).then(pl.col(*PARTS, "offload_wait_ps")).name.keep()
-    return STEPS.conform(found.with_columns(parts, gap_ps=pl.col("period_ps") - pl.col("duration_ps")))
+    return STEPS.conform(split.with_columns(parts, gap_ps=pl.col("period_ps") - pl.col("duration_ps")))
 
 
 def _without_helpers(windows: pl.DataFrame) -> pl.DataFrame:
@@ -73,15 +73,15 @@ def _without_helpers(windows: pl.DataFrame) -> pl.DataFrame:
 
 def of_main_cores(rows: Callable[[Shard], pl.DataFrame] = step_windows.windows) -> Plan:
     """The `rows` of the steps that stand for their run: of its main cores, or of its hosts if it has none."""
-    found = Combined(_without_helpers, PerShard(rows))
-    return Combined(step_windows.of_stepping_hosts, found, PerShard(step_windows.unfiltered_counts))
+    windows = Combined(_without_helpers, PerShard(rows))
+    return Combined(step_windows.of_stepping_hosts, windows, PerShard(step_windows.unfiltered_counts))
 
 
-def _per_run(found: pl.DataFrame) -> pl.DataFrame:
+def _per_run(windows: pl.DataFrame) -> pl.DataFrame:
     periods, steady = pl.col("period_ps").filter(IS_STEADY), pl.col("step").filter(IS_STEADY).n_unique()
     part = (pl.col("ops") / pl.col("ops").median().over("run", "host", "device")).clip(0, 1)
     return (
-        found.with_columns(weight=pl.when("is_cut_off").then(part).otherwise(1.0))
+        windows.with_columns(weight=pl.when("is_cut_off").then(part).otherwise(1.0))
         .group_by("run")
         .agg(
             pl.col("source").first(),

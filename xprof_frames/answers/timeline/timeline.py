@@ -36,8 +36,8 @@ def _extents(shard: Shard) -> pl.DataFrame:
 
 def _exact(shard: Shard, timed: pl.DataFrame, shown: pl.DataFrame) -> pl.DataFrame:
     """The ops of the shown devices, cut to their windows. Long ones come first, to lie under the rest."""
-    found = timed.join(shown, on="device_key").sort(-_LENGTH, "event_id")
-    return found.hstack(ops.facts(shard, "name", "activity")[found["op"]]).with_columns(
+    spans = timed.join(shown, on="device_key").sort(-_LENGTH, "event_id")
+    return spans.hstack(ops.facts(shard, "name", "activity")[spans["op"]]).with_columns(
         start_ps=pl.max_horizontal("start_ps", "from"),
         end_ps=pl.min_horizontal("end_ps", "to"),
         share=1.0,
@@ -78,12 +78,12 @@ def _both_forms(shard: Shard, windows: tuple[tuple[str, int, int], ...], bins: i
     counts = shown.join(inside.group_by("device_key").len(), on="device_key", how="left")
     counts = counts.group_by("run").agg(ops=pl.col("len").sum().cast(pl.Int64))
     few = shown.join(counts.filter(pl.col("ops") <= _MOST_EXACT), on="run", how="semi")
-    found = (
+    spans = (
         pl.concat([_exact(shard, inside, few), *_binned(shard, shown, bins)], how="diagonal")
         .filter(pl.col("share") > 0)
         .sort("device_key", maintain_order=True)
     )
-    return pl.concat([found.select(*TIMELINE.columns, "is_bin"), counts], how="diagonal")
+    return pl.concat([spans.select(*TIMELINE.columns, "is_bin"), counts], how="diagonal")
 
 
 def _chosen_form(both: pl.DataFrame) -> pl.DataFrame:

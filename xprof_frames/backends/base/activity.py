@@ -85,22 +85,24 @@ def moves(shard: Shard, definitions: pl.DataFrame) -> pl.Series:
     if not definitions.height:
         return definitions["moves"]
     place = ["plane_row", "program_id"]
-    found = definitions[[*place, "core_type", "name", "category", "long_name", "kernel"]].with_row_index("op")
-    parts = found.partition_by("core_type", as_dict=True).items()
+    described = definitions[[*place, "core_type", "name", "category", "long_name", "kernel"]].with_row_index(
+        "op"
+    )
+    parts = described.partition_by("core_type", as_dict=True).items()
     wrapped = pl.concat(BACKENDS[name].wrapped(shard, part) for (name,), part in parts)
-    joined = found.lazy().join(wrapped.lazy(), on="op", how="left", maintain_order="left")
+    joined = described.lazy().join(wrapped.lazy(), on="op", how="left", maintain_order="left")
     # Every device of a job has the same ops, so each text is read once.
     texts = ["name", "category", "long_name", "kernel", "wraps"]
     read = joined.select(texts).unique().with_columns(moves=_MOVES).drop_nulls("moves")
-    found = computed(joined.join(read, on=texts, how="left", nulls_equal=True, maintain_order="left"))
-    links = found.filter(_CATEGORY.str.contains(MAY_WRAP))
+    described = computed(joined.join(read, on=texts, how="left", nulls_equal=True, maintain_order="left"))
+    links = described.filter(_CATEGORY.str.contains(MAY_WRAP))
     if not links["moves"].count():
-        return found["moves"]
+        return described["moves"]
     # An async start, its updates and its done do one thing, so all take the most exact kind among them.
     vagueness = pl.col("moves").replace_strict({OTHER: 1, "copy": 2, None: 3}, default=0)
     links = links.with_columns(chains.start_names(links, place)).sort(vagueness, "op")
     of_chains = links.select(pl.col("moves").first().over(*place, "start_name")).to_series()
-    return found["moves"].scatter(links["op"], of_chains)
+    return described["moves"].scatter(links["op"], of_chains)
 
 
 DERIVED = {  # from the columns of a definition

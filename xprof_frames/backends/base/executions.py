@@ -179,11 +179,11 @@ def execution_column(executions: pl.DataFrame, name: str) -> pl.Expr:
 
 def by_host(shard: Shard, parts: Sequence[Ops]) -> Ops:
     """These ops as one, with the executions in order of their hosts."""
-    found = combine(parts)
-    if len(shard.hosts) < 2 or any(found is part for part in parts):
-        return found
-    hosts = pl.Series(shard.host_of(found.executions["event_id"].to_numpy()))
-    return replace(found, executions=found.executions.sort(hosts, maintain_order=True))
+    combined = combine(parts)
+    if len(shard.hosts) < 2 or any(combined is part for part in parts):
+        return combined
+    hosts = pl.Series(shard.host_of(combined.executions["event_id"].to_numpy()))
+    return replace(combined, executions=combined.executions.sort(hosts, maintain_order=True))
 
 
 @remembered

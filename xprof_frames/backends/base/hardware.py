@@ -21,7 +21,7 @@ PEAKS = ["peak_flops_per_s", *TYPE_PEAKS.values(), *MEMORY_PEAKS.values()]
 @figures(hardware=pl.String, memory_bytes=pl.Int64, **dict.fromkeys(PEAKS, pl.Float64))
 def hardware(shard: Shard) -> pl.DataFrame:
     """Each host's kind of device, its `PEAKS`, and its `memory_bytes`, or else an allocator's capacity."""
-    found = [
+    of_backends = [
         each.hardware(shard)
         for each in layout.backends(shard)
         if each.side == "device" and not each.is_helper
@@ -31,7 +31,7 @@ def hardware(shard: Shard) -> pl.DataFrame:
     traced = shard.space.host_of_planes[plane_names != METADATA_PLANE]
     is_program = pl.col("host_key").is_in(set(shard.space.host_of_planes.tolist()) - set(traced.tolist()))
     without_devices = shard.names.select("host_key", hardware=pl.when(~is_program).then(pl.lit("CPU")))
-    hosts = pl.concat([*found, without_devices], how="diagonal").unique("host_key", keep="first")
+    hosts = pl.concat([*of_backends, without_devices], how="diagonal").unique("host_key", keep="first")
     hosts = hosts if "memory_bytes" in hosts else having(hosts, memory_bytes=nulls(pl.Int64, hosts.height))
     is_unknown = pl.col("memory_bytes").is_null() & (pl.col("hardware") != "CPU")
     if hosts.filter(is_unknown).is_empty():

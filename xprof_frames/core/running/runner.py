@@ -124,7 +124,9 @@ def _pass(shards: Shards, plans: Sequence[Plan], results: dict[Any, Any]) -> Non
                 if len(parts[key]) > _UNFOLDED:
                     parts[key] = [fold(parts[key])]
             progress.advance()
-    results |= {key: queries[key](found) if len(found) > 1 else found[0] for key, found in parts.items()}
+    results |= {
+        key: queries[key](answered) if len(answered) > 1 else answered[0] for key, answered in parts.items()
+    }
 
 
 def _here(shards: Shards, work: Callable[[Shard], list[Any]]) -> Iterator[list[Any]]:

@@ -68,9 +68,9 @@ class Program:
         """The matrix products and convolutions in each op that has any."""
         inside = ((op, list(filter(products.is_product, flow.within(op)))) for op in self.ops)
         return {
-            op: found
-            for op, found in inside
-            if found and all(len(each.operands) > 1 and each.shape.arrays for each in found)
+            op: multiplying
+            for op, multiplying in inside
+            if multiplying and all(len(each.operands) > 1 and each.shape.arrays for each in multiplying)
         }
 
     @cached_property

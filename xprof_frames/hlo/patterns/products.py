@@ -24,15 +24,15 @@ def _wasteful(
 ) -> Iterator[tuple[Instruction, waste.Waste, dict[Instruction, After]]]:
     """Each product with this kind of waste, and the ops that multiply or that only make its factor."""
     for op, inside in program.products.items():
-        if (found := waste.of_product(inside[0])) and found.kind == kind:
-            makers = dict.fromkeys(map(flow.outermost, flow.path(found.factor)), After())
-            yield inside[0], found, makers | {op: After(1 / found.size)}
+        if (wasted := waste.of_product(inside[0])) and wasted.kind == kind:
+            makers = dict.fromkeys(map(flow.outermost, flow.path(wasted.factor)), After())
+            yield inside[0], wasted, makers | {op: After(1 / wasted.size)}
 
 
 def one_hot_matmul(program: Program) -> Iterator[Match]:
     """A lookup is done as a product with a one-hot matrix."""
-    for product, found, ops in _wasteful(program, "one_hot"):
-        seen = f"A product with a one-hot matrix only picks rows out of {found.size:,}"
+    for product, wasted, ops in _wasteful(program, "one_hot"):
+        seen = f"A product with a one-hot matrix only picks rows out of {wasted.size:,}"
         yield Match(
             product, seen, "Index the table instead, as in table[ids] or jnp.take(table, ids, axis=0).", ops
         )
@@ -40,10 +40,10 @@ def one_hot_matmul(program: Program) -> Iterator[Match]:
 
 def dense_ragged_dot(program: Program) -> Iterator[Match]:
     """`ragged_dot` runs as a dense product of every row with every group."""
-    for product, found, ops in _wasteful(program, "ragged"):
+    for product, wasted, ops in _wasteful(program, "ragged"):
         yield Match(
             product,
-            f"ragged_dot runs dense over {found.size} groups, with {found.size} times the FLOPs that it "
+            f"ragged_dot runs dense over {wasted.size} groups, with {wasted.size} times the FLOPs that it "
             "needs",
             "Use a grouped kernel, such as Pallas's ragged dot or megablox gmm, or give each expert a fixed "
             "capacity and use a batched einsum.",

@@ -84,15 +84,15 @@ def _rows(model: CostModel, usage: Usage | None, is_traced: bool) -> list[tuple[
 
 def rows(shard: Shard, wanted: set[tuple[str, int]] | None = None) -> pl.DataFrame:
     """The `ROWS` of each run's programs, or with a trace of those with the `wanted` runs and ids."""
-    found: dict[tuple[str, int], list[tuple[Any, ...]]] = {}
+    of_programs: dict[tuple[str, int], list[tuple[Any, ...]]] = {}
     for (key, number), program in sorted(programs.programs(shard).items()):
         host = shard.hosts[key]
-        if (host.run, number) in found or (wanted is not None and (host.run, number) not in wanted):
+        if (host.run, number) in of_programs or (wanted is not None and (host.run, number) not in wanted):
             continue
         if model := programs.model(shard, key, number):
             usage = programs.usage(host, program)
             search = partial(_rows, model, usage if isinstance(usage, Usage) else None, wanted is not None)
-            found[host.run, number] = programs.once(
+            of_programs[host.run, number] = programs.once(
                 host, (program.digest, "patterns", wanted is None), search
             )
-    return pl.DataFrame([(*key, *row) for key, own in found.items() for row in own], ROWS, orient="row")
+    return pl.DataFrame([(*key, *row) for key, own in of_programs.items() for row in own], ROWS, orient="row")

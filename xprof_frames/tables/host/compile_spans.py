@@ -71,8 +71,8 @@ def _around(inner: pl.DataFrame, outer: pl.DataFrame, *, any_thread: bool = Fals
 
 def _outside(inner: pl.DataFrame, outer: pl.DataFrame, *, any_thread: bool = False) -> pl.DataFrame:
     """The rows of `inner` that no event of `outer` contains."""
-    found = _around(inner, outer, any_thread=any_thread)
-    return found.filter(pl.col("event_id_right").is_null()).select(inner.columns)
+    compiled = _around(inner, outer, any_thread=any_thread)
+    return compiled.filter(pl.col("event_id_right").is_null()).select(inner.columns)
 
 
 def _holds(outer: pl.DataFrame, inner: pl.DataFrame) -> pl.Expr:
@@ -134,7 +134,7 @@ def _unrecorded(events: pl.DataFrame, calls: pl.DataFrame, recorded: pl.DataFram
         each.select("host_key", "thread", next_ps="start_ps", is_launch=is_launch)
         for each, is_launch in ((events.filter(role="execute"), True), (recorded, False))
     )
-    found = (
+    compiled = (
         _around(lowerings, calls)
         .sort("end_ps")
         .join_asof(
@@ -148,21 +148,21 @@ def _unrecorded(events: pl.DataFrame, calls: pl.DataFrame, recorded: pl.DataFram
         .filter("is_launch", pl.col("next_ps").is_between(_END + _LEAST_LOADING_PS, "end_ps_right"))
         .unique("event_id_right", keep="last")
     )
-    found = found.with_columns(start_ps="end_ps", end_ps="next_ps")
-    return found.select(*_SPAN, outcome=pl.lit("probable_cache_hit"))
+    compiled = compiled.with_columns(start_ps="end_ps", end_ps="next_ps")
+    return compiled.select(*_SPAN, outcome=pl.lit("probable_cache_hit"))
 
 
 def _with_functions(
-    shard: Shard, found: pl.DataFrame, events: pl.DataFrame, calls: pl.DataFrame
+    shard: Shard, compiled: pl.DataFrame, events: pl.DataFrame, calls: pl.DataFrame
 ) -> pl.DataFrame:
     """Add `function`: that of the call, or of the module that XLA's events name, or of the later calls."""
     named = event_data.with_stats(shard, events.filter(role="xla"), name=pl.String).drop_nulls("name")
     named = named.select("host_key", "end_ps", told=function_of(_NAME), told_ps="start_ps").sort("end_ps")
-    found = found.sort("end_ps").join_asof(named, on="end_ps", by="host_key", check_sortedness=False)
+    compiled = compiled.sort("end_ps").join_asof(named, on="end_ps", by="host_key", check_sortedness=False)
     told = pl.when(pl.col("told_ps") >= _START).then("told")
-    found = found.with_columns(function=pl.coalesce("called", told))
+    compiled = compiled.with_columns(function=pl.coalesce("called", told))
     later = (
-        found.filter(pl.col("function").is_null())
+        compiled.filter(pl.col("function").is_null())
         .filter(pl.len().over("host_key") == 1)
         .join(
             calls.filter("is_of_compiled").group_by("host_key", "name").agg(first=_START.min()), on="host_key"
@@ -170,13 +170,13 @@ def _with_functions(
         .filter(pl.col("first") >= _END)
         .unique("event_id", keep="none")
     )
-    found = found.join(later.select("event_id", later="name"), on="event_id", how="left")
-    return found.with_columns(function=pl.coalesce("function", "later")).drop("told", "told_ps", "later")
+    compiled = compiled.join(later.select("event_id", later="name"), on="event_id", how="left")
+    return compiled.with_columns(function=pl.coalesce("function", "later")).drop("told", "told_ps", "later")
 
 
-def _totals(found: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
+def _totals(compiled: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
     """The `total_ps` of each `event_id`: how long its call stalled, less the compilations nested in that."""
-    found = found.sort("end_ps")
+    compiled = compiled.sort("end_ps")
     # A stall begins with the call, or where the call's previous compilation ended.
     earlier_end = _END.shift().over("host_key", "thread", "call_id")
     since = (
@@ -188,7 +188,7 @@ def _totals(found: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
     apart = (
         lowerings.select("host_key", "thread", "start_ps", "end_ps")
         .join_asof(
-            found.select("host_key", "thread", "event_id", "call_id", end_ps="start_ps").sort("end_ps"),
+            compiled.select("host_key", "thread", "event_id", "call_id", end_ps="start_ps").sort("end_ps"),
             on="end_ps",
             by=["host_key", "thread"],
             strategy="forward",
@@ -197,7 +197,7 @@ def _totals(found: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
         .filter(pl.col("call_id").is_null(), pl.col("event_id").is_not_null())
         .unique("event_id", keep="last")
     )
-    parts = pl.concat([found.with_columns(start_ps=since).select(_SPAN), apart.select(_SPAN)])
+    parts = pl.concat([compiled.with_columns(start_ps=since).select(_SPAN), apart.select(_SPAN)])
     nested = intervals.nest(parts, ["host_key", "thread"])
     return nested.group_by("event_id").agg(total_ps=pl.col("self_time_ps").sum())
 
@@ -212,10 +212,10 @@ def find(shard: Shard) -> tuple[pl.DataFrame, pl.DataFrame] | None:
         return None
     events = pl.concat([compiling, _events(shard, _AROUND), _launching(shard)])
     calls, recorded = _calls(shard, events), _recorded(events)
-    if not (found := pl.concat([recorded, _unrecorded(events, calls, recorded)])).height:
+    if not (compiled := pl.concat([recorded, _unrecorded(events, calls, recorded)])).height:
         return None
-    found = _around(found, calls).select(
-        *found.columns, called="name", call_id="event_id_right", call_ps="start_ps_right"
+    compiled = _around(compiled, calls).select(
+        *compiled.columns, called="name", call_id="event_id_right", call_ps="start_ps_right"
     )
-    found = _with_functions(shard, found, events, calls)
-    return found.join(_totals(found, events), on="event_id"), calls
+    compiled = _with_functions(shard, compiled, events, calls)
+    return compiled.join(_totals(compiled, events), on="event_id"), calls

@@ -95,7 +95,7 @@ def iterations(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> pl
             parts.append(_by_nesting(shard, definitions, own))
         elif (loops := backend.loops(shard, definitions)) is not None:
             parts.append(_by_counting(shard, definitions.hstack(loops), own))
-    found = pl.concat(parts, how="vertical_relaxed")
+    turns = pl.concat(parts, how="vertical_relaxed")
     positions = np.full(len(shard.space.events), -1)
-    positions[found["event_id"].to_numpy()] = np.arange(found.height)
-    return take(found["iteration"], positions)
+    positions[turns["event_id"].to_numpy()] = np.arange(turns.height)
+    return take(turns["iteration"], positions)

@@ -115,8 +115,8 @@ def ops_of(shard: Shard, side: str) -> Ops:
     The main side is the device, except on a host that has no device ops. `with_trials` adds the autotuner's
     kernels to the device's ops.
     """
-    found = _all_ops(shard, side)
-    return replace(found, executions=shard.visible(found.executions))
+    side_ops = _all_ops(shard, side)
+    return replace(side_ops, executions=shard.visible(side_ops.executions))
 
 
 def _derived(own: pl.DataFrame, wanted: dict[str, pl.Expr]) -> pl.DataFrame:
@@ -128,36 +128,38 @@ def _derived(own: pl.DataFrame, wanted: dict[str, pl.Expr]) -> pl.DataFrame:
     return inputs[firsts].lazy().select(**wanted).collect(engine="in-memory")[numbers]
 
 
-def definitions(shard: Shard, found: Ops, *columns: str) -> pl.DataFrame:
+def definitions(shard: Shard, side_ops: Ops, *columns: str) -> pl.DataFrame:
     """Columns of the definitions: their own, those of `DERIVED`, and those that say where they ran."""
-    own = found.definitions
+    own = side_ops.definitions
     if not {*activity.COLUMNS, *activity.DERIVED}.isdisjoint(columns):
-        if "moves" not in found.derived:
-            found.derived["moves"] = activity.moves(shard, own)
-        own = having(own, found.derived["moves"])
-    missing = [name for name in columns if name not in own.columns and name not in found.derived]
+        if "moves" not in side_ops.derived:
+            side_ops.derived["moves"] = activity.moves(shard, own)
+        own = having(own, side_ops.derived["moves"])
+    missing = [name for name in columns if name not in own.columns and name not in side_ops.derived]
     if wanted := {name: DERIVED[name] for name in missing if name in DERIVED}:
-        found.derived.update(_derived(own, wanted).to_dict())
+        side_ops.derived.update(_derived(own, wanted).to_dict())
     for name in missing:
         if name == "device_key":
-            found.derived[name] = devices.keys_of(shard, definitions(shard, found, "host_key", "device"))
+            side_ops.derived[name] = devices.keys_of(
+                shard, definitions(shard, side_ops, "host_key", "device")
+            )
         elif name not in DERIVED:
-            found.derived[name] = layout.planes(shard)[name][own["plane_row"]]
+            side_ops.derived[name] = layout.planes(shard)[name][own["plane_row"]]
     return pl.DataFrame(
-        {name: found.derived[name] if name in found.derived else own[name] for name in columns}
+        {name: side_ops.derived[name] if name in side_ops.derived else own[name] for name in columns}
     )
 
 
 @remembered
 def _iterations(shard: Shard) -> pl.Series:
-    found = _all_ops(shard, "device")
-    return iterations.iterations(shard, definitions(shard, found, *iterations.NEEDED), found.executions)
+    side_ops = _all_ops(shard, "device")
+    return iterations.iterations(shard, definitions(shard, side_ops, *iterations.NEEDED), side_ops.executions)
 
 
-def column(shard: Shard, found: Ops, executions: pl.DataFrame, name: str) -> pl.Series:
+def column(shard: Shard, side_ops: Ops, executions: pl.DataFrame, name: str) -> pl.Series:
     """Any column of `ops`, or of a definition, for some of the executions."""
     if name in (*DERIVED, *DEFINITIONS, "run", "host", "host_key", "device_key"):
-        values = definitions(shard, found, name).to_series()[executions["op"]]
+        values = definitions(shard, side_ops, name).to_series()[executions["op"]]
         if name not in COSTS or "occurrences" not in executions.columns:
             return values
         count, unit = execution_column(executions, "occurrences"), pl.lit(values)
@@ -166,7 +168,7 @@ def column(shard: Shard, found: Ops, executions: pl.DataFrame, name: str) -> pl.
     if name in (*EXECUTIONS, *OPTIONAL, "end_ps"):
         values = executions.with_columns(execution_column(executions, name))[name]
         if name.endswith("_id"):
-            hosts = column(shard, found, executions, "host_key")
+            hosts = column(shard, side_ops, executions, "host_key")
             return shard.labelled(hosts.to_frame().with_columns(event_id=values.cast(pl.Int64)))[
                 "event_id"
             ].alias(name)
@@ -180,14 +182,14 @@ def column(shard: Shard, found: Ops, executions: pl.DataFrame, name: str) -> pl.
 
 
 def _narrow(shard: Shard, *, is_aggregated: bool) -> pl.DataFrame:
-    found = ops_of(shard, "main")
-    ran = found.executions
+    side_ops = ops_of(shard, "main")
+    ran = side_ops.executions
     if "occurrences" in ran.columns:
         ran = ran.filter(shard.space.events.aggregated[ran["event_id"].to_numpy()] == is_aggregated)
     elif is_aggregated:
         ran = ran.clear()
     further = [execution_column(ran, name) for name in ("end_ps", "execution_id")]
-    keys = definitions(shard, found, "device_key").to_series()
+    keys = definitions(shard, side_ops, "device_key").to_series()
     # Piece by piece, since Polars would copy all columns to line a new one up with them.
     return pl.concat((part.with_columns(keys[part["op"]], *further) for part in chunks(ran)), rechunk=False)
 
@@ -241,9 +243,9 @@ def extents(shard: Shard) -> pl.DataFrame:
 @figures(first_op_ps=pl.Int64, last_op_ps=pl.Int64)
 def local_extents(shard: Shard) -> pl.DataFrame:
     """Each host's first and last op time, from its own start, since added hosts move it in the run."""
-    found = devices.described(shard, extents(shard), "host_key")
-    found = found.with_columns(pl.col("start_ps", "end_ps") - shard.shifts_ps.gather(found["host_key"]))
-    return found.group_by("host_key").agg(
+    spans = devices.described(shard, extents(shard), "host_key")
+    spans = spans.with_columns(pl.col("start_ps", "end_ps") - shard.shifts_ps.gather(spans["host_key"]))
+    return spans.group_by("host_key").agg(
         first_op_ps=pl.col("start_ps").min(), last_op_ps=pl.col("end_ps").max()
     )
 
@@ -286,10 +288,10 @@ def starting_at(shard: Shard, device_keys: pl.Series, times: pl.Series) -> pl.Da
 
 def table(shards: Shards) -> pl.LazyFrame:
     def part(shard: Shard) -> lazy.Part:
-        found = ops_of(shard, "both")
+        side_ops = ops_of(shard, "both")
         return lazy.Part(
-            slice(0, found.executions.height),
-            lambda name, rows: column(shard, found, found.executions[rows], name),
+            slice(0, side_ops.executions.height),
+            lambda name, rows: column(shard, side_ops, side_ops.executions[rows], name),
         )
 
     return lazy.of_shards(shards, OPS.schema, part)

@@ -73,18 +73,18 @@ def _summed_by_op(executions: pl.DataFrame, op_count: int) -> pl.DataFrame | Non
         pieces = ([piece[name].to_numpy() for name in names] for piece in chunks(frame))
         return shortcuts.tally_times(pieces, op_count)
 
-    found = normalized = tallies(executions)
+    recorded = normalized = tallies(executions)
     if "normalized_time_ps" in executions.columns:
         scaled = execution_column(executions, "normalized_time_ps")
         normalized = tallies(executions.with_columns(duration_ps=scaled))
-    if found is None or normalized is None:
+    if recorded is None or normalized is None:
         return None
-    ran = np.flatnonzero(found["count"]).astype(np.uint32)
+    ran = np.flatnonzero(recorded["count"]).astype(np.uint32)
     sums = {
-        "occurrences": found["count"],
-        "min_time_ps": found["least_time"],
-        "time_ps": found["time"],
-        "self_time_ps": found["self_time"],
+        "occurrences": recorded["count"],
+        "min_time_ps": recorded["least_time"],
+        "time_ps": recorded["time"],
+        "self_time_ps": recorded["self_time"],
         "normalized_time_ps": normalized["time"],
     }
     return pl.DataFrame({"op": ran, **{name: each[ran] for name, each in sums.items()}}).with_columns(
@@ -94,9 +94,9 @@ def _summed_by_op(executions: pl.DataFrame, op_count: int) -> pl.DataFrame | Non
 
 @per_filter
 def _per_definition(shard: Shard, side: str) -> pl.DataFrame:
-    found = ops.ops_of(shard, side)
-    sums = _summed_by_op(found.executions, found.definitions.height)
-    return _summed(found.executions, ["op"]) if sums is None else sums
+    side_ops = ops.ops_of(shard, side)
+    sums = _summed_by_op(side_ops.executions, side_ops.definitions.height)
+    return _summed(side_ops.executions, ["op"]) if sums is None else sums
 
 
 def computed(shard: Shard, side: str, columns: Sequence[str] = (), by: Sequence[str] = ()) -> pl.DataFrame:
@@ -104,14 +104,14 @@ def computed(shard: Shard, side: str, columns: Sequence[str] = (), by: Sequence[
 
     `by` splits the rows further by columns of single executions, which become `by_<name>`.
     """
-    found = ops.ops_of(shard, side)
+    side_ops = ops.ops_of(shard, side)
     described = [name for name in columns or (*DEFINITIONS, "host_key") if name not in SUMS]
-    definitions = ops.definitions(shard, found, *described)
+    definitions = ops.definitions(shard, side_ops, *described)
     if by:
         # A row per op and step is nearly one per event, so ops with equal columns share theirs.
-        twins = pl.Series(first_alike(definitions)).gather(found.executions["op"])
-        split = {f"by_{name}": ops.column(shard, found, found.executions, name) for name in by}
-        sums = _summed(found.executions.with_columns(**split, op=twins), ["op", *split])
+        twins = pl.Series(first_alike(definitions)).gather(side_ops.executions["op"])
+        split = {f"by_{name}": ops.column(shard, side_ops, side_ops.executions, name) for name in by}
+        sums = _summed(side_ops.executions.with_columns(**split, op=twins), ["op", *split])
     else:
         sums = _per_definition(shard, side)
         if sums.height == definitions.height:  # All ran, so they line up without a copy.
@@ -151,8 +151,8 @@ def combined_sums() -> list[pl.Expr]:
 
 def by_class_of_step(shard: Shard, steps: pl.DataFrame, name: str, last: int) -> pl.DataFrame:
     """The `SUMS` of each device `op` by a column of its step, which is a number up to `last`, the default."""
-    found = ops.ops_of(shard, "device")
-    devices = ops.definitions(shard, found, "device_key").to_series().to_numpy()
+    side_ops = ops.ops_of(shard, "device")
+    devices = ops.definitions(shard, side_ops, "device_key").to_series().to_numpy()
 
     def classed(part: pl.DataFrame) -> pl.DataFrame:
         numbers = part["op"].to_numpy()
@@ -163,8 +163,8 @@ def by_class_of_step(shard: Shard, steps: pl.DataFrame, name: str, last: int) ->
         repeated = np.repeat(classes.cast(pl.UInt32).to_numpy(), np.diff(first, append=len(keys)))
         return having(part, op=pl.Series(numbers * np.uint32(last + 1) + repeated))
 
-    ran = pl.concat(map(classed, chunks(found.executions)), rechunk=False)
-    sums = _summed_by_op(ran, found.definitions.height * (last + 1))
+    ran = pl.concat(map(classed, chunks(side_ops.executions)), rechunk=False)
+    sums = _summed_by_op(ran, side_ops.definitions.height * (last + 1))
     sums = _summed(ran, ["op"]) if sums is None else sums
     classes = (pl.col("op") % (last + 1)).cast(pl.Int32).alias(name)
     return sums.select(pl.col("op") // (last + 1), classes, "occurrences", "self_time_ps", "time_ps")

@@ -73,9 +73,9 @@ def _async_ops(shard: Shard) -> Ops:
 @per_filter
 def shown_whole(shard: Shard) -> pl.DataFrame:
     """The transfers on the async line, where one event spans each from its start to its done."""
-    found = _async_ops(shard)
-    ran = shard.visible(found.executions)
-    facts = ops.definitions(shard, found, *_FACTS, "category").with_columns(**_TRAITS)
+    async_ops = _async_ops(shard)
+    ran = shard.visible(async_ops.executions)
+    facts = ops.definitions(shard, async_ops, *_FACTS, "category").with_columns(**_TRAITS)
     spans = having(ran[["event_id", "start_ps"]], end_ps=ran["start_ps"] + ran["duration_ps"])
     return spans.hstack(facts[ran["op"]]).filter(_MOVES)
 
@@ -114,12 +114,12 @@ def _as_executions(shard: Shard, ran: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _with_recvs_joined(found: pl.DataFrame) -> pl.DataFrame:
+def _with_recvs_joined(moves: pl.DataFrame) -> pl.DataFrame:
     """Merge each send between slices with its nearest recv, into one collective with the send's name."""
-    if not found["rendezvous"].count():
-        return found
+    if not moves["rendezvous"].count():
+        return moves
     sends, recvs = (
-        found.drop_nulls("rendezvous")
+        moves.drop_nulls("rendezvous")
         .filter(pl.col("long_name").str.contains(rf" {opcode}\("))
         .sort("start_ps")
         for opcode in ("send", "recv")
@@ -137,13 +137,13 @@ def _with_recvs_joined(found: pl.DataFrame) -> pl.DataFrame:
     pairs = pairs.unique("event_id_right", keep="first")
     spans = pairs.select("start_ps", "end_ps", event_id="event_id_right")
     return (
-        found.join(pairs, on="event_id", how="anti")
+        moves.join(pairs, on="event_id", how="anti")
         .join(spans, on="event_id", how="left")
         .with_columns(
             start_ps=pl.min_horizontal("start_ps", "start_ps_right"),
             end_ps=pl.max_horizontal("end_ps", "end_ps_right"),
         )
-        .select(found.columns)
+        .select(moves.columns)
     )
 
 
@@ -171,18 +171,18 @@ def transfers(shard: Shard, with_fills: bool) -> pl.DataFrame:
     )
 
 
-def described(shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
+def described(shard: Shard, moves: pl.DataFrame) -> pl.DataFrame:
     """Add the backends' `COLLECTIVE_FACTS` to rows of `transfers`.
 
     `groups_key` is a hash of `replica_groups`, whose text is too long to group by.
     """
     keys = ["host_key", "core_type", "module", "program_id", "name", "collective"]
-    found = devices.described(shard, found, "host_key", "core_type")
+    moves = devices.described(shard, moves, "host_key", "core_type")
     distinct = computed(
-        found.lazy().filter(activity="collective").select(*keys, "long_name").unique(keys, keep="first")
+        moves.lazy().filter(activity="collective").select(*keys, "long_name").unique(keys, keep="first")
     )
     parts = distinct.partition_by("core_type", as_dict=True) or {("HOST",): distinct}
     facts = pl.concat(BACKENDS[name].collective_facts(shard, part) for (name,), part in parts.items()).lazy()
     facts = facts.drop("long_name").with_columns(groups_key=pl.col("replica_groups").hash())
-    joined = found.lazy().join(facts, on=keys, how="left", nulls_equal=True, maintain_order="left")
+    joined = moves.lazy().join(facts, on=keys, how="left", nulls_equal=True, maintain_order="left")
     return computed(joined.with_columns(kind=pl.coalesce("kind", "activity")))

@@ -220,8 +220,8 @@ def flows(shard: Shard) -> pl.DataFrame:
 
 def flow_rows(shard: Shard) -> pl.DataFrame:
     """The rows of `flows`, with the delay by the host's clock too."""
-    found = flows(shard)
+    linked = flows(shard)
     cause, effect = (
-        clocks.on_host(shard, found[name])["offset_ps"] for name in ("from_event_id", "to_event_id")
+        clocks.on_host(shard, linked[name])["offset_ps"] for name in ("from_event_id", "to_event_id")
     )
-    return shard.labelled(found.with_columns(aligned_delay_ps=pl.col("delay_ps") + effect - cause))
+    return shard.labelled(linked.with_columns(aligned_delay_ps=pl.col("delay_ps") + effect - cause))

@@ -226,13 +226,13 @@ def steps_of(shard: Shard, work: pl.DataFrame) -> pl.DataFrame:
     # Eager programs can share a name by chance. With strays between most of them, they are no loop.
     is_stray = ~pl.col("is_member") & slot.is_between(1, turns - 1)
     runs = computed(runs.filter((2 * slot.filter(is_stray).n_unique() <= turns.first()).over(_DEVICE))).lazy()
-    found = _turns(runs.filter("is_member", turns > 1))
+    numbered = _turns(runs.filter("is_member", turns > 1))
     # With a single turn nothing can recur, so the step takes the runs that are close to its anchor.
     pause = pl.col("start_ps") - pl.col("end_ps").shift()
     burst = (pause > _TIME.filter(is_anchor).first()).fill_null(True).cum_sum()
     is_close = (burst == burst.filter(is_anchor).first()).over(_DEVICE)
     return computed(
-        runs.join(found, on="event_id", how="left", maintain_order="left")
+        runs.join(numbered, on="event_id", how="left", maintain_order="left")
         .with_columns(pl.coalesce(step, pl.when(turns == 1, is_close).then(0)))
         # A run between two runs of one step belongs to that step.
         .with_columns(

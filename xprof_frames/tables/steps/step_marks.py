@@ -42,8 +42,8 @@ def _step_lines(shard: Shard) -> pl.DataFrame:
     """The events on the devices' Steps lines, with their `step`."""
     is_steps = (pl.col("line_kind") == "steps") | (pl.col("line_id") == layout.FIRST_DERIVED_LINE)
     rows = shard.space.rows_of(layout.lines_where(shard, is_steps & pl.col("device").is_not_null()))
-    found = step_annotations.with_labels(shard, event_data.spans(shard, rows))
-    return step_annotations.numbered(found.with_columns(devices.keys_of(shard, found)), "plane_row")
+    marked = step_annotations.with_labels(shard, event_data.spans(shard, rows))
+    return step_annotations.numbered(marked.with_columns(devices.keys_of(shard, marked)), "plane_row")
 
 
 def _on_other_devices(frame: pl.DataFrame, taken: pl.DataFrame) -> pl.DataFrame:
@@ -117,12 +117,12 @@ def _in_loops(shard: Shard, work: pl.DataFrame) -> pl.DataFrame:
     between = loose.filter(pl.col("run_event").is_null())
     between = between.select("device_key", "event_id", "start_ps", "end_ps")
     turns = loops.steps_of(shard, pl.concat([runs, between], how="diagonal_relaxed"))
-    found = (
+    in_turns = (
         pl.concat([named, loose])
         .drop("step")
         .with_columns(pl.coalesce("run_event", "event_id"), is_counted=True)
     )
-    return found.join(turns, left_on="run_event", right_on="event_id")
+    return in_turns.join(turns, left_on="run_event", right_on="event_id")
 
 
 def _renumbered(
@@ -283,10 +283,10 @@ def _of_each_host(shard: Shard) -> Marks:
 @figures(counted_steps=pl.List(pl.Int64), step_ends_ps=pl.List(pl.Int64))
 def _counted_ends(shard: Shard) -> pl.DataFrame:
     """For each host that only counts its steps, when each step ended, measured from the host's own start."""
-    found = devices.described(shard, _of_each_host(shard).windows, "host_key")
-    found = found.with_columns(pl.col("end_ps") - shard.shifts_ps.gather(found["host_key"]))
+    windows = devices.described(shard, _of_each_host(shard).windows, "host_key")
+    windows = windows.with_columns(pl.col("end_ps") - shard.shifts_ps.gather(windows["host_key"]))
     ends = (
-        found.filter(pl.col("is_counted").all().over("host_key"))
+        windows.filter(pl.col("is_counted").all().over("host_key"))
         .group_by("host_key", "step")
         .agg(pl.col("end_ps").max())
     )

@@ -51,9 +51,9 @@ def offsets(ends: pl.DataFrame, group: str, unit: str) -> pl.DataFrame:
     moved, unmoved = spread(pl.col("offset"), least_pairs=2), spread(pl.lit(0), least_pairs=3)
     spreads = moved.join(unmoved, on=key, how="left", suffix="_unmoved")
     fitting = spreads.filter((pl.col("spread") <= 2 * pl.col("spread_unmoved")).fill_null(True))
-    found = ends.select(key).unique().join(proposed.join(fitting, on=key, how="semi"), on=key, how="left")
+    shifts = ends.select(key).unique().join(proposed.join(fitting, on=key, how="semi"), on=key, how="left")
     offset = pl.col("offset").fill_null(0)
-    return found.with_columns(offset - offset.min().over(group))
+    return shifts.with_columns(offset - offset.min().over(group))
 
 
 def _completed(number: pl.Expr) -> pl.Expr:
@@ -78,13 +78,13 @@ def _by_annotations(windows: pl.DataFrame, markers: pl.DataFrame) -> pl.DataFram
     order = {"position": pl.int_range(pl.len()).over("host_key"), "count": pl.len().over("host_key")}
     in_order = markers.select("host_key", in_order="number", **order)
     around = intervals.containing(steps.select("host_key", "start_ps", "end_ps"), markers, "host_key")
-    found = steps.with_columns(around=around["number"], **order).join(
+    shifts = steps.with_columns(around=around["number"], **order).join(
         in_order, on=["host_key", *order], how="left", maintain_order="left"
     )
     is_inside = (pl.col("around").is_not_null().mean() > 0.5).over("host_key")
     guessed = pl.coalesce("in_order", pl.when(is_inside).then(_completed(pl.col("around"))))
     number = pl.coalesce(_completed(pl.col("linked")), pl.when("is_counted").then(guessed))
-    return found.select(*_HOST_STEP, number=number).drop_nulls()
+    return shifts.select(*_HOST_STEP, number=number).drop_nulls()
 
 
 def within_hosts(shard: Shard, windows: pl.DataFrame) -> pl.DataFrame:

@@ -23,12 +23,14 @@ def turns(shard: Shard, runs: pl.DataFrame) -> pl.DataFrame:
     """The spans of the ops in each turn of these runs' main loops, with `device_key` and `step`."""
     from xprof_frames.hlo.loops import loops
 
-    found = on_side(shard, "device")
-    known = having(found.definitions, layout.planes(shard)["host_key"][found.definitions["plane_row"]])
+    device_ops = on_side(shard, "device")
+    known = having(
+        device_ops.definitions, layout.planes(shard)["host_key"][device_ops.definitions["plane_row"]]
+    )
     known = loops(shard, known).with_columns(
         devices.keys_of(shard, known), known["name"], known["is_unplaced"]
     )
-    ran = found.executions
+    ran = device_ops.executions
     ran = event_data.spans(shard, ran["event_id"].to_numpy()).hstack(
         [
             *known[ran["op"]],

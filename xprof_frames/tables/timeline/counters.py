@@ -29,18 +29,18 @@ _TENSOR_CORES = r"^sm__pipe_tensor_cycles_active\w*\.avg\.pct_of_peak_sustained_
 def samples(shard: Shard) -> pl.DataFrame:
     """The rows of `COUNTERS`, with `device_key`. A sample holds its value in a stat of its own name."""
     rows = shard.kept_of(layout.events_of(shard, "GPU", "counters"))
-    found = event_data.spans(shard, rows).with_columns(
+    sampled = event_data.spans(shard, rows).with_columns(
         counter=event_data.stored_names(shard, rows).fill_null("")
     )
     parts = [
         part.with_columns(
             value=event_data.stat(shard, part["counter"][0], part["event_id"].to_numpy(), pl.Float64)
         )
-        for part in found.partition_by("counter")
+        for part in sampled.partition_by("counter")
     ]
-    found = pl.concat([found.clear().with_columns(value=pl.lit(None, pl.Float64)), *parts])
-    found = found.with_columns(devices.keys_of(shard, found), time_ps="start_ps")
-    return shard.labelled(found.sort("device_key", "counter", "time_ps"))
+    sampled = pl.concat([sampled.clear().with_columns(value=pl.lit(None, pl.Float64)), *parts])
+    sampled = sampled.with_columns(devices.keys_of(shard, sampled), time_ps="start_ps")
+    return shard.labelled(sampled.sort("device_key", "counter", "time_ps"))
 
 
 def measured(shard: Shard, windows: pl.DataFrame) -> pl.DataFrame:

@@ -59,10 +59,10 @@ def _compute(shard: Shard) -> pl.DataFrame:
         is_compute = computes.take(part["op"].to_numpy())
         has_children = part["self_time_ps"].to_numpy() < part["duration_ps"].to_numpy()
         part = part[_STRETCH]
-        found = filtered(part, is_compute & ~has_children)
+        stretches = filtered(part, is_compute & ~has_children)
         if (loops := filtered(part, is_compute & has_children)).height:
-            found = pl.concat([found, intervals.subtract(loops, moving, "device_key")[_STRETCH]])
-        return intervals.union(found, "device_key")
+            stretches = pl.concat([stretches, intervals.subtract(loops, moving, "device_key")[_STRETCH]])
+        return intervals.union(stretches, "device_key")
 
     parts = in_threads(of_part, chunks(ops.timed(shard)))
     return intervals.union(pl.concat(parts), "device_key") if len(parts) > 1 else parts[0]
@@ -95,8 +95,8 @@ def spans(shard: Shard) -> pl.DataFrame:
 @per_filter
 def spans_of_main_cores(shard: Shard) -> pl.DataFrame:
     """The labelled `spans` of devices, without those of helpers and of a host's own threads."""
-    found = devices.labelled(shard, spans(shard), "is_helper")
-    return found.filter(pl.col("device").is_not_null(), ~pl.col("is_helper"))
+    labelled = devices.labelled(shard, spans(shard), "is_helper")
+    return labelled.filter(pl.col("device").is_not_null(), ~pl.col("is_helper"))
 
 
 def covered(shard: Shard, windows: pl.DataFrame, name: str) -> pl.Series:

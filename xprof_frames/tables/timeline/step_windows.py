@@ -70,7 +70,7 @@ def _measured(shard: Shard) -> pl.DataFrame:
     # The event of a module that the capture cut can reach far past the recorded ops.
     is_clipped = pl.col("is_cut_off") & (pl.col("source") != "steps_line") & pl.col("host_time_ps").is_null()
     recorded = ops.extents(shard).lazy().select("device_key", first="start_ps", last="end_ps")
-    found = computed(
+    measured = computed(
         _counted(shard)
         .lazy()
         .join(recorded, on="device_key", how="left", maintain_order="left")
@@ -81,10 +81,10 @@ def _measured(shard: Shard) -> pl.DataFrame:
         )
         .with_columns(duration_ps=end - start, period_ps=(start.shift(-1) - start).over("device_key"))
     )
-    periods = found.with_columns(end_ps=start + pl.col("period_ps").fill_null(0))
-    return devices.labelled(shard, found, "is_helper").with_columns(
+    periods = measured.with_columns(end_ps=start + pl.col("period_ps").fill_null(0))
+    return devices.labelled(shard, measured, "is_helper").with_columns(
         pl.when(losses.within(shard, periods) == 0).then("period_ps"),
-        is_cut_off=pl.col("is_cut_off") | (losses.within(shard, found) > 0),
+        is_cut_off=pl.col("is_cut_off") | (losses.within(shard, measured) > 0),
         device_time_ps=pl.when(pl.col("device").is_not_null()).then(
             pl.col("duration_ps") - pl.col("host_time_ps").fill_null(0)
         ),
@@ -103,10 +103,10 @@ def _cached_or_computed(shard: Shard) -> pl.DataFrame:
         return to_cache(shard)
     # A store keeps each host's own step numbers, since the run's change as hosts are added.
     offsets = shard.names.select("run", "host", offset=step_marks.host_offsets(shard))
-    found = stored.cached(shard.hosts, "steps", CACHED).join(
+    measured = stored.cached(shard.hosts, "steps", CACHED).join(
         offsets, on=["run", "host"], maintain_order="left"
     )
-    return found.with_columns(pl.col("step") + pl.col("offset")).drop("offset")
+    return measured.with_columns(pl.col("step") + pl.col("offset")).drop("offset")
 
 
 @across_run

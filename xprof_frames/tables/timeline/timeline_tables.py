@@ -48,5 +48,5 @@ def state_rows(shard: Shard) -> pl.DataFrame:
         states.state(shard, name).with_columns(state=pl.lit(name))
         for name in (*states.BUSY_PARTS, "idle", "lost")
     )
-    found = devices.labelled(shard, pl.concat(parts).sort("device_key", "start_ps"))
-    return found.filter(pl.col("device").is_not_null())
+    stretches = devices.labelled(shard, pl.concat(parts).sort("device_key", "start_ps"))
+    return stretches.filter(pl.col("device").is_not_null())
