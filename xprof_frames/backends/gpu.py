@@ -15,7 +15,7 @@ from xprof_frames.core import event_data, layout, stat_columns
 from xprof_frames.core.names import COPY_KERNEL, FILL_KERNEL, none_if_empty, parse_framework_ops
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.formats.space import Problem
-from xprof_frames.support.arrays import Array, Rows, first_alike, number_distinct, row_numbers
+from xprof_frames.support.arrays import Array, Rows, filtered, first_alike, number_distinct, row_numbers
 
 _OLD_OP_STAT = "level 0"  # where TensorFlow put the op before tf_op
 _OF_SITES = ["plane_row", "device", "core_type", "in_graph", "instruction", "is_minor", "starts_run"]
@@ -44,8 +44,9 @@ class Gpu(XlaCommunication, GpuPeaks):
         return loops(shard, definitions)
 
     def module_events(self, shard: Shard) -> pl.DataFrame:
-        launched = event_data.by_launch(shard, _ops(shard).executions["event_id"].to_numpy())
-        return xla.with_module_runs(shard, launched.drop("longest_ps"), _started_ops)
+        launched = event_data.by_launch(shard, self.core_type).drop("longest_ps")
+        is_trial = np.isin(launched["event_id"].to_numpy(), autotuning.trials(shard))
+        return xla.with_module_runs(shard, filtered(launched, ~is_trial), _started_ops)
 
     def xprof_spans(self, shard: Shard, complete: bool) -> pl.DataFrame:
         def by_offset(shard: Shard, rows: Rows) -> tuple[Array, Array]:

@@ -104,7 +104,8 @@ def with_module_runs(
         program_id=program_ids(shard, rows),
         execution=run_ids(shard, rows),
     )
-    if not ops["execution"].has_nulls():
+    is_named = ops["module"].is_not_null() | ops["program_id"].is_not_null()
+    if not (is_named & ops["execution"].is_null()).any():
         return ops
     program, op = ["host_key", "device", "module", "program_id"], pl.col("op")
     count = pl.col("count")

@@ -110,11 +110,13 @@ def spans(shard: Shard, rows: Array, *, device_clock: bool = False) -> pl.DataFr
     return pl.DataFrame(columns).hstack(places)
 
 
-def by_launch(shard: Shard, kernels: Array) -> pl.DataFrame:
-    """`spans`, with one row for the kernels that follow each other on a stream and have one launch.
+@remembered
+def by_launch(shard: Shard, core_type: str) -> pl.DataFrame:
+    """The `spans` of ops, with one row for the kernels that follow each other and have one launch.
 
     A graph has hundreds. A row has the id of the first, the number of `events`, and their `longest_ps`.
     """
+    kernels = layout.events_of(shard, core_type, "ops")
     ids = own_stat(shard, "correlation_id", kernels)
     is_apart = (kernels - np.arange(len(kernels))) + np.cumsum(ids.is_null().to_numpy())
     programs = stat_columns.fingerprints(shard.space.event_stats, ["hlo_module", "program_id"], kernels)

@@ -95,7 +95,7 @@ def _uncovered(shard: Shard) -> pl.DataFrame:
 def _launches(shard: Shard) -> pl.DataFrame:
     """The launches of kernels and graphs in order, with the `device` and span of their work, or null."""
     rows, launch = event_data.on_threads(shard, "correlation_id"), ["host_key", "correlation_id"]
-    kernels = event_data.by_launch(shard, layout.events_of(shard, "GPU", "ops"))
+    kernels = event_data.by_launch(shard, "GPU")
     work = event_data.with_stats(shard, kernels, correlation_id=pl.UInt64)
     work = work.group_by(launch).agg(*SPAN, pl.col("device").first(), longest_ps=pl.max("longest_ps"))
     calls = event_data.spans(shard, rows).select("host_key", "event_id", launched_ps="start_ps")
