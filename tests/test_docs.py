@@ -29,6 +29,12 @@ def blocks(page):
     return blocks_in(text_of(page))
 
 
+def anchors(page):
+    """Of a heading, GitHub keeps the words."""
+    headings = re.findall(r"^#+ (.*)", text_of(page).lower(), re.M)
+    return [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
 @pytest.mark.parametrize("name", generate_docs.PAGES)
 def test_generated_pages_are_current(name):
     assert text_of(f"docs/{name}") == generate_docs.PAGES[name](), "run: make docs"
@@ -39,7 +45,7 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
         file = page.parent / target if target else page
         assert file.exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text_of(file).lower(), anchor
+        assert not anchor or anchor in anchors(file), anchor
 
 
 @every_page
@@ -52,7 +58,9 @@ def test_snippets_run(page, tmp_path, monkeypatch, capsys):
             exec(code, names)
         elif language == "pycon":
             example = doctest.DocTestParser().get_doctest(code, names, page.name, None, 0)
-            assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed
+            runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+            assert not runner.run(example, clear_globs=False).failed
+            names |= example.globs
         elif language == "console":
             for command, shown in re.findall(r"^\$ xprof-frames (.*)\n((?:[^$].*\n)*)", code, re.M):
                 capsys.readouterr()

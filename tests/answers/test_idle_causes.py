@@ -112,10 +112,6 @@ GAPS = {
         [call(60 + n / 5, 60.1 + n / 5, "tanh") for n in range(195)],
         {("dispatch", None): 40},
     ),
-    "longer pauses in eager code": (
-        [call(60 + n, 60.5 + n, f"op{n % 5}") for n in range(39)],
-        {("dispatch", None): 40},
-    ),
     "the same pauses between two functions": (
         [call(60 + n, 60.5 + n, f"op{n % 2}") for n in range(39)],
         {("dispatch", None): 20.5, ("host", None): 19.5},

@@ -148,4 +148,4 @@ def test_the_answers_of_the_summary_share_their_meetings(monkeypatch):
     calls, find = [], meetings._meetings
     monkeypatch.setattr(meetings, "_meetings", lambda *inputs: calls.append(1) or find(*inputs))
     xf.example().summary()
-    assert len(calls) == 2  # those of the steady steps, and all for the replay
+    assert len(calls) == 1

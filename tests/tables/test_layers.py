@@ -209,9 +209,9 @@ def test_a_live_program_with_known_products(tmp_path):
         ),
         *(("net/block/up", phase, turn, 2 * count) for phase, count in per_step.items() for turn in range(3)),
     }
-    assert set(rows(found.hlo.filter(opcode="dot"), "layer", "phase")) == set(
-        rows(products, "layer", "phase")
-    )
+    # A profile also has the HLO of other programs that are alive in the process.
+    ran = found.hlo.join(found.ops, on="program_id", how="semi")
+    assert set(rows(ran.filter(opcode="dot"), "layer", "phase")) == set(rows(products, "layer", "phase"))
 
 
 def test_real_training_has_its_layers_in_all_phases():

@@ -83,7 +83,11 @@ def _sites(shard: Shard, examples: Array) -> pl.DataFrame:
 def _ops(shard: Shard) -> Ops:
     batches = shard.space.batches(layout.lines_of(shard, Gpu.core_type, "ops"))
     if len(trials := autotuning.trials(shard)):
-        batches = [kept for rows in batches if len(kept := np.setdiff1d(row_numbers(rows), trials))]
+        batches = [
+            kept
+            for rows in batches
+            if len(kept := np.setdiff1d(row_numbers(rows), trials, assume_unique=True))
+        ]
     return _of_kernels(shard, batches)
 
 

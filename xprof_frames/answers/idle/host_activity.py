@@ -22,7 +22,6 @@ _CAUSE_OF_ROLE = {
 _CAUSE = _ROLE.cast(pl.String).replace_strict(_CAUSE_OF_ROLE | {"copy": "transfer"}, default=None)
 _IS_OWN = _ROLE.is_in(["function", "annotation"])
 _HANDOVER_PS = 2 * 10**9  # the most between making a batch and its upload, as where small programs come first
-_EAGER_PAUSE_PS, _EAGER_FUNCTIONS = 3 * 10**9, 5  # Eager code calls this many functions, with such pauses.
 # Calls of single array operations. What they upload is a scalar or an index, and no batch.
 _OPERATION = (
     r"^PjitFunction\((_(threefry|reduce|where|power|mean|normal|uniform|take)\w*|add|subtract|multiply"
@@ -109,17 +108,11 @@ def _pauses(shard: Shard, events: pl.DataFrame, runtime: pl.DataFrame) -> pl.Laz
     own = events.filter(_IS_OWN)
     own_until = intervals.containing(edges, own[["line", "start_ps", "end_ps"]], "line")["end_ps_right"]
     has_waited = _ROLE.is_in(WAITS).fill_null(False)
-    is_between_calls = (
-        (_ROLE == "call") & (pl.col("next_role") == "call") & (length < _EAGER_PAUSE_PS)
-    ).fill_null(False)
-    is_eager = is_between_calls & (
-        pl.col("entry").n_unique().over(is_between_calls.rle_id()) >= _EAGER_FUNCTIONS
-    )
     is_compiling = pl.all_horizontal(pl.col("role", "next_role").is_in(["lower", "compile"]))
     has_calls = _ROLE.is_in(["call", "execute"]).any().over("line")
     otherwise = pl.when(has_waited).then(pl.lit("sync")).when(has_calls).then(pl.lit("host"))
     cause = (
-        pl.when(~has_waited, (length < LATENCY_PS) | is_eager)
+        pl.when(~has_waited, length < LATENCY_PS)
         .then(pl.lit("dispatch"))
         .when(is_compiling)
         .then(pl.lit("compile"))

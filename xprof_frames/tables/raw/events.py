@@ -99,7 +99,8 @@ def host_work(shard: Shard) -> pl.DataFrame:
 
     Step annotations, which cover everything, and the ops of a CPU device are left out.
     """
-    rows = np.setdiff1d(host_events.rows(shard), step_annotations.annotations(shard)["event_id"].to_numpy())
+    rows = host_events.rows(shard)
+    rows = rows[~np.isin(rows, step_annotations.annotations(shard)["event_id"].to_numpy())]
     entries, lines = shard.space.events.metadata[rows], shard.space.line_of(rows)
     return event_data.spans(shard, rows).select(
         "host_key", "start_ps", "end_ps", entry=entries, line_row=lines

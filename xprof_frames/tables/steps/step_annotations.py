@@ -140,6 +140,6 @@ def annotated_steps(shard: Shard) -> Array:
     steps[led] = steps[causes]
     # An op on the host that no link leads to, as of TensorFlow's thread pool, has the step that it lies in.
     ops = np.concatenate([each.host_events(shard) for each in layout.backends(shard)])
-    if len(ops := np.setdiff1d(ops[steps[ops] == NO_STEP], rows)):
+    if len(ops := ops[(steps[ops] == NO_STEP) & ~np.isin(ops, rows)]):
         steps[ops] = steps_at(event_data.spans(shard, ops), markers, "host_key").fill_null(NO_STEP)
     return steps
