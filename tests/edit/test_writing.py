@@ -192,6 +192,18 @@ def test_perfetto_keeps_threads_of_one_name_apart(tmp_path):
     assert behaviours == [perfetto.TrackDescriptor.SIBLING_MERGE_BEHAVIOR_NONE] * 2
 
 
+def test_perfetto_gives_an_op_its_shape_though_a_host_event_has_a_stat_of_that_name(tmp_path):
+    chip = spaces.tpu(spaces.op("a", 0, 5, meta={"shape_with_layout": "f32[8]"}))
+    found = profile(chip, spaces.threads([event("allocate", 0, 5, shape="[2]")]))
+    shapes = [
+        (each.name, stat.string_value)
+        for each, *_ in replay(found, tmp_path)
+        for stat in each.debug_annotations
+        if stat.name == "shape"
+    ]
+    assert sorted(shapes) == [("a", "f32[8]"), ("allocate", "[2]")]
+
+
 def test_perfetto_carries_instructions_steps_and_nested_layers(tmp_path):
     found = xf.example("h100_gpt")
     slices = replay(found, tmp_path)

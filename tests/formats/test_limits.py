@@ -104,6 +104,13 @@ def test_a_million_planes(tmp_path):
     assert "1,000,000 events" in found.summary()
 
 
+def test_many_copies_of_a_device():
+    with pytest.warns(xf.XprofFramesWarning, match="holds /device:GPU:0 twice"):
+        found = xf.read(space(spaces.plane("/device:GPU:0", {"Stream": [event("k", 1, 2)]})) * 10**5)
+    assert found.sql("select count(*) from events").item() == 1
+    assert spaces.rows(found.diagnostics, "kind", "count") == [("duplicate", 10**5 - 1)]
+
+
 @pytest.mark.parametrize("step", [1, 0], ids=["100,000 deep", "identical"])
 def test_deep_nesting(step, tmp_path):
     plane, depth = Plane("/host:CPU"), np.arange(100_000)

@@ -137,6 +137,14 @@ def test_lanes_leave_no_partial_overlap(seed):
     assert not [(a, b) for a in placed for b in placed if a[0] == b[0] and a[1] < b[1] < a[2] < b[2]]
 
 
+def test_lanes_are_few_away_from_a_burst_and_what_nests_stays():
+    burst = [(n, 10 + n) for n in range(5)]
+    chain = [(100 + 10 * n, 111 + 10 * n) for n in range(5)]  # kernels that start before the last has ended
+    annotated = [(200, 202), (201, 220), (205, 210), (206, 207)]
+    starts, ends = np.array(burst + chain + annotated).T
+    assert sweep.lanes(starts, ends).tolist() == [0, 1, 2, 3, 4, 0, 1, 2, 1, 2, 0, 1, 0, 0]
+
+
 @seeds
 def test_number_distinct_equals_sorting(seed):
     random = np.random.default_rng(seed)

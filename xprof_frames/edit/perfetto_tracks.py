@@ -134,8 +134,11 @@ def _slices(
         for name, dtype in types.items()
         if stat_columns.locate(shard.space.event_stats.get(name), begun) is not None
     ]
-    recorded = {each.name for each in stats}
-    stats += [each for each in perfetto_model.stats(shard, begun) if each.name not in recorded]
+    recorded = {each.name: each for each in stats}
+    stats += [
+        each.set(recorded[each.name].is_not_null(), None) if each.name in recorded else each
+        for each in perfetto_model.stats(shard, begun)
+    ]
     low, high = np.searchsorted(flows[0], begun), np.searchsorted(flows[0], begun, "right")
     owners = np.repeat(np.arange(len(begun)), high - low)
     extras = [

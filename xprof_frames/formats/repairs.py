@@ -1,6 +1,9 @@
 """Mending what would make a decoded profile's numbers wrong, with a diagnostic for each change."""
 
+import itertools
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,70 +13,77 @@ from xprof_frames.formats import reshape
 from xprof_frames.formats.space import Problem, Space
 from xprof_frames.support.arrays import TIME_MAX
 
+_DEVICE = r"^(/device:[GT]PU:)\d+"
+
 
 def repaired(space: Space) -> Space:
     return with_distinct_planes(_with_usable_times(space))
 
 
-def _is_copy(space: Space, one: int, other: int) -> bool:
-    """Whether two planes hold the same events on the same lines."""
-    lines = [np.flatnonzero(space.lines["plane"].to_numpy() == plane) for plane in (one, other)]
-    if not space.lines[lines[0]].drop("plane").equals(space.lines[lines[1]].drop("plane")):
-        return False
-    first, second = (space.events.at(space.rows_of(each)) for each in lines)
-    names = [space.metadata["name"].gather(each.metadata) for each in (first, second)]
-    return (
-        len(first) > 0
-        and all(map(np.array_equal, first.arrays[1:], second.arrays[1:]))
-        and names[0].equals(names[1])
+def _lines_of(space: Space, planes: pl.DataFrame) -> pl.DataFrame:
+    """The lines of these planes, each with a hash of all that it holds, and its first and last start."""
+    lines = space.lines.with_row_index("line").join(planes, on="plane", maintain_order="left")
+    rows = space.rows_of(lines["line"].to_numpy())
+    chosen = space.events.at(rows)
+    events = pl.DataFrame(
+        {
+            "line": space.line_of(rows).astype(np.uint32),
+            "entry": space.metadata["name"].hash().gather(chosen.metadata),
+            "offset": chosen.offsets,
+            "duration": chosen.durations,
+        }
     )
-
-
-def _run_at_once(space: Space, one: int, other: int) -> bool:
-    """Whether a line of both planes is busy at the same time, which the pieces of one plane never are."""
-    spans = []
-    for plane in (one, other):
-        rows = space.rows_of(np.flatnonzero(space.lines["plane"].to_numpy() == plane))
-        lines = space.lines[space.line_of(rows)].select("id", "timestamp_ns")
-        start = pl.col("timestamp_ns").cast(pl.Int128) * 1000 + pl.Series(space.events.offsets[rows])
-        spans.append(
-            lines.with_columns(start=start).group_by("id").agg(first=pl.min("start"), last=pl.max("start"))
-        )
-    both = spans[0].join(spans[1], on="id")
-    return bool(
-        both.filter(pl.col("first") < pl.col("last_right"), pl.col("first_right") < pl.col("last")).height
+    held = events.group_by("line").agg(
+        content=pl.struct("entry", "offset", "duration").hash().sum(),
+        first=pl.min("offset"),
+        last=pl.max("offset"),
+    )
+    return lines.join(held, on="line").with_columns(
+        pl.col("first", "last") + pl.col("timestamp_ns").cast(pl.Int128) * 1000,
+        content=pl.struct("content", "id", "name", "timestamp_ns").hash(),
     )
 
 
 def with_distinct_planes(space: Space) -> Space:
-    """Drop each plane that repeats an earlier one, and renumber a device that shares its name."""
-    names = space.planes["name"].to_list()
-    if len(set(names)) == len(names):
+    """Drop each copy of a host's or a device's plane, and renumber a device that shares its name."""
+    name, plane = pl.col("name"), pl.col("plane")
+    if space.planes["name"].n_unique() == space.planes.height:
         return space
-    firsts: dict[str, int] = {}
-    copies, problems = [], []
-    for plane, name in enumerate(names):
-        if not name or (first := firsts.setdefault(name, plane)) == plane:
-            continue
-        if _is_copy(space, first, plane):
-            copies.append(plane)
-            problems.append(Problem("warning", "duplicate", f"holds {name} twice; read it once"))
-        elif (device := re.fullmatch(r"(/device:[GT]PU:)\d+(.*)", name)) and _run_at_once(
-            space, first, plane
-        ):
-            free = (f"{device[1]}{number}{device[2]}" for number in range(len(names) + 1))
-            names[plane] = next(each for each in free if each not in names)
-            problems.append(
-                Problem("warning", "duplicate", f"has two devices called {name}; one is now {names[plane]}")
-            )
-    planes = space.planes.with_columns(name=pl.Series(names, dtype=pl.String))
-    space = replace(space, planes=planes, problems=(*space.problems, *problems))
-    kept = np.setdiff1d(np.arange(len(names)), np.array(copies, np.int64))
-    return (
-        reshape.select(space, kept, np.arange(space.lines.height), np.arange(len(space.events)))
-        if copies
-        else space
+    planes = space.planes.select("name", plane=pl.int_range(pl.len()))
+    namesakes = planes.filter(name.is_duplicated(), name.str.contains("^/(device|host):"))
+    lines = _lines_of(space, namesakes.select("plane", original=plane.min().over("name")))
+    contents = lines.group_by("plane", "original").agg(pl.sum("content"))
+    copies = planes.join(contents.filter(plane > plane.min().over("original", "content")), on="plane")
+    # The pieces of one plane are never busy at the same time.
+    at_once = lines.join(lines, left_on=["original", "id"], right_on=["plane", "id"]).filter(
+        plane > pl.col("original"),
+        pl.col("first") < pl.col("last_right"),
+        pl.col("first_right") < pl.col("last"),
     )
+    others = planes.filter(
+        plane.is_in(at_once["plane"].implode()),
+        ~plane.is_in(copies["plane"].implode()),
+        name.str.contains(_DEVICE),
+    )
+    problems = [
+        Problem("warning", "duplicate", f"holds {each} twice; read it once", count)
+        for each, count in copies.group_by("name").len().sort("name").rows()
+    ]
+    names = planes["name"].to_list()
+    taken, numbers = set(names), defaultdict[str, Iterator[int]](itertools.count)
+    for old, row in others.rows():
+        free = (re.sub(_DEVICE, rf"\g<1>{number}", old) for number in numbers[old])
+        names[row] = next(each for each in free if each not in taken)
+        taken.add(names[row])
+        problems.append(
+            Problem("warning", "duplicate", f"has two devices called {old}; one is now {names[row]}")
+        )
+    renamed = space.planes.with_columns(name=pl.Series(names, dtype=pl.String))
+    space = replace(space, planes=renamed, problems=(*space.problems, *problems))
+    if copies.is_empty():
+        return space
+    kept = np.delete(np.arange(len(names)), copies["plane"].to_numpy())
+    return reshape.select(space, kept, np.arange(space.lines.height), np.arange(len(space.events)))
 
 
 def _with_usable_times(space: Space) -> Space:

@@ -213,7 +213,7 @@ class Space:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """Where `model.cache.fact` keeps its values."""
+        """Where `core.cache.fact` keeps its values."""
         return {}
 
     @cached_property

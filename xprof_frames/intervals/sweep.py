@@ -197,21 +197,19 @@ def lanes(starts: Array, ends: Array) -> Array:
 
     Lane 0 keeps what nests. The others hold the rest, side by side in as few lanes as will do.
     """
-    # Only a row that is still open when the very next one starts can be open for a later one.
-    openers = np.flatnonzero(ends[:-1] > starts[1:])
-    latest = np.searchsorted(openers, np.arange(len(starts))) - 1
-    earlier = np.append(openers, np.int64(-1))[last_reaching(ends[openers], latest, starts + 1)]
-    crosses = (earlier >= 0) & (ends[earlier] < ends)
-    result = np.zeros(len(starts), np.int64)
-    if crosses.any():
-        moved = np.flatnonzero(nearest_marked(_sorted_parents(ends), crosses) >= 0)
+    # A row moves if, of those that start before it and end before it, the last to end does so inside it.
+    by_end, result = len(ends) - 1 - np.argsort(ends[::-1], kind="stable"), np.zeros(len(ends), np.int64)
+    before = last_reaching(-starts[by_end], np.arange(len(ends)) - 1, 1 - starts[by_end])
+    if len(moved := np.sort(by_end[(before >= 0) & (ends[by_end][before] > starts[by_end])])):
         starts, ends, turn = starts[moved], np.maximum(ends[moved], starts[moved] + 1), np.arange(len(moved))
         by_end = np.argsort(ends, kind="stable")
-        width = int((turn + 1 - np.searchsorted(ends[by_end], starts, "right")).max())
+        open_rows = turn + 1 - np.searchsorted(ends[by_end], starts, "right")
+        # Each unbroken stretch takes only the lanes that it needs, so that most rows lie in the first few.
+        firsts, stretch = np.flatnonzero(open_rows == 1), np.cumsum(open_rows == 1) - 1
+        first, width = firsts[stretch], np.maximum.reduceat(open_rows, firsts)[stretch]
         # The nth row takes over the lane of the (n - width)th to end.
-        result[moved] = 1 + nearest_marked(
-            np.append(np.full(width, -1), by_end[: len(moved) - width]), turn < width
-        )
+        is_new = turn - first < width
+        result[moved] = 1 - first + nearest_marked(np.where(is_new, -1, by_end[turn - width]), is_new)
     return result
 
 
