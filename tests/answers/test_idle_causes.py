@@ -215,6 +215,20 @@ def test_a_run_that_fits_two_calls_has_neither():
     assert rows(found.launches, "paired_by", "call_start_ps") == [(None, None)] * 2
 
 
+@pytest.mark.parametrize(("first", "tail", "cause"), [(0, 30, "sync"), (30, 0, "input"), (0, 0, "input")])
+def test_the_edges_of_the_capture_tell_logging_from_loading(first, tail, cause):
+    starts = [first + 42 * step for step in range(3)]
+    main = [
+        each for t in starts for each in (at(UPLOAD, t, t + 1), call(t + 1, t + 2), at(FETCH, t + 2, t + 12))
+    ]
+    stop = 1000 + (starts[-1] + 12 + tail) * 10**6
+    found = profile(
+        threads(main, [ran(t + 2, t + 12, t) for t in starts]),
+        spaces.plane("Task Environment", profile_start_time=1000, profile_stop_time=stop),
+    )
+    assert causes(found) == {(cause, None): 60, ("transfer", None): 2, ("dispatch", None): 2}
+
+
 def two_modules(*host, barriers=()):
     """By the device's clock: ops from 10 to 14, 15 to 20 and 42 to 50 ms."""
     modules = [at("jit_step(1)", 10, 20, run_id=1), at("jit_step(1)", 40, 50, run_id=2)]

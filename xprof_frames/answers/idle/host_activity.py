@@ -3,6 +3,7 @@
 import polars as pl
 
 from xprof_frames import intervals
+from xprof_frames.core import layout, stat_columns
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.support.frames import computed
 from xprof_frames.tables.host import clocks, host_events, module_runs
@@ -21,6 +22,7 @@ _CAUSE_OF_ROLE = {
 }
 _CAUSE = _ROLE.cast(pl.String).replace_strict(_CAUSE_OF_ROLE | {"copy": "transfer"}, default=None)
 _IS_OWN = _ROLE.is_in(["function", "annotation"])
+_HAS_WAITED = _ROLE.is_in(WAITS).fill_null(False)
 _HANDOVER_PS = 2 * 10**9  # the most between making a batch and its upload, as where small programs come first
 # Calls of single array operations. What they upload is a scalar or an index, and no batch.
 _OPERATION = (
@@ -79,6 +81,36 @@ def _batches(shard: Shard) -> pl.DataFrame:
     return intervals.covered(_events(shard).filter(role="upload"), operations, "line").filter(covered_ps=0)
 
 
+def _capture_ends(shard: Shard) -> pl.Series:
+    """By `host_key`, when the capture stopped, or null."""
+    planes = layout.planes(shard)
+    start, stop = (
+        stat_columns.column(shard.space.plane_stats, name, slice(0, planes.height), pl.Int64)
+        for name in ("profile_start_time", "profile_stop_time")
+    )
+    known = (stop - start).is_not_null()
+    lengths = pl.repeat(None, len(shard.hosts), dtype=pl.Int64, eager=True)
+    return (
+        lengths.scatter(planes["host_key"].filter(known), (stop - start).filter(known)) * 1000
+        + shard.shifts_ps
+    )
+
+
+def _is_logging() -> pl.Expr:
+    """Whether a pause between a wait and an upload is work on the result, by the thread's other pauses.
+
+    A loader is slow even with no wait before it, as before the first step. Logging is slow even with no
+    upload after it, as after the last step; or it is rare, so that most uploads follow no wait.
+    """
+    length = pl.coalesce("next_start_ps", "capture_end_ps") - pl.max_horizontal(_START, "capture_start_ps")
+    feeds = pl.col("feeds")
+    only_feeding = length.filter(feeds, ~_HAS_WAITED, _ROLE.ne_missing("upload"))
+    only_waited = length.filter(_HAS_WAITED, ~feeds)
+    is_rare = (only_feeding.len() > (feeds & _HAS_WAITED).sum()).over("line")
+    is_borne_out = (2 * only_waited.max().over("line") > length) | is_rare
+    return (_HAS_WAITED & (length > 2 * only_feeding.max().over("line")) & is_borne_out).fill_null(False)
+
+
 def _pauses(shard: Shard, events: pl.DataFrame, runtime: pl.DataFrame) -> pl.LazyFrame:
     """The time after each event of the runtime, and before a thread's first, with its `cause`."""
     openings = events.group_by("line").agg(
@@ -102,21 +134,25 @@ def _pauses(shard: Shard, events: pl.DataFrame, runtime: pl.DataFrame) -> pl.Laz
         end_ps=pl.max_horizontal(_END, "next_end_ps", preparing),
     )
     is_uploading = intervals.covered(handovers, _batches(shard), "host_key")["covered_ps"] > 0
-    feeds = pl.lit(is_uploading) & pl.col("next_role").is_in(["call", "execute", "upload"]).fill_null(False)
+    pauses = pauses.with_columns(
+        feeds=pl.lit(is_uploading)
+        & pl.col("next_role").is_in(["call", "execute", "upload"]).fill_null(False),
+        capture_start_ps=shard.shifts_ps[pauses["host_key"]],
+        capture_end_ps=_capture_ends(shard)[pauses["host_key"]],
+    )
     # Code that holds the event before a pause, and ends within the pause, works on that event's result.
     edges = pauses.select("line", start_ps="last_start_ps", end_ps=_START)
     own = events.filter(_IS_OWN)
     own_until = intervals.containing(edges, own[["line", "start_ps", "end_ps"]], "line")["end_ps_right"]
-    has_waited = _ROLE.is_in(WAITS).fill_null(False)
     is_compiling = pl.all_horizontal(pl.col("role", "next_role").is_in(["lower", "compile"]))
     has_calls = _ROLE.is_in(["call", "execute"]).any().over("line")
-    otherwise = pl.when(has_waited).then(pl.lit("sync")).when(has_calls).then(pl.lit("host"))
+    otherwise = pl.when(_HAS_WAITED).then(pl.lit("sync")).when(has_calls).then(pl.lit("host"))
     cause = (
-        pl.when(~has_waited, length < LATENCY_PS)
+        pl.when(~_HAS_WAITED, length < LATENCY_PS)
         .then(pl.lit("dispatch"))
         .when(is_compiling)
         .then(pl.lit("compile"))
-        .when(feeds)
+        .when("feeds", ~_is_logging())
         .then(pl.lit("input"))
         .otherwise(otherwise)
     )
