@@ -348,7 +348,7 @@ def test_on_any_profile_the_queries_run_and_the_shares_add_up(path):
 @pytest.mark.parametrize("program", planted_problems.PROGRAMS)
 def test_live_programs(program, tmp_path):
     """Only which rules fire is checked here, since times on a busy machine are the benchmark's to judge."""
-    problems = {"input_bound", "recompilation", "host_sync"}
+    problems = {"input_bound", "recompilation", "host_sync", "launch_bound"}
     # A loop that runs ahead hides a loader that is quicker than its step, and a busy machine has long steps.
     for run in planted_problems.capture(tmp_path, program, *problems, loader_seconds=0.25):
         fired = set(xf.read(tmp_path / run, as_run=run).findings()["rule"])

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 import xprof_frames as xf
+from tests import spaces
 from tests.spaces import ROOT, h100, needs_new_jax, rows, shared
 from xprof_frames import cli
 
@@ -122,6 +123,19 @@ def test_the_profilers_cost_is_told_where_it_matters():
                 is_told = "profiler_overhead" in found.diagnostics.collect()["kind"]
                 assert is_told == ("\nProfiler " in found.summary()) == (slowdown > 1.35), name
     assert judged > 20
+
+
+@pytest.mark.parametrize(("tick_ns", "slowdown"), [(20, None), (60, "1.4 times")])
+def test_the_same_events_cost_a_fast_host_less(tick_ns, slowdown):
+    """A thousand events of five ticks each in a millisecond, nearly all of which the device waits for."""
+    starts = [0, tick_ns * 1000, *range(2 * 10**6, 10**9, 10**6)]
+    calls = [spaces.event("PjitFunction(f)", start, 10**4) for start in starts]
+    ran = [
+        spaces.event("dot", start, 1000, hlo_op="dot", hlo_module="jit_f", run_id=number)
+        for number, start in enumerate([0, 10**9])
+    ]
+    told = spaces.profile(spaces.threads(calls, ran)).diagnostics.filter(kind="profiler_overhead").collect()
+    assert [slowdown in each for each in told["message"]] == ([True] if slowdown else [])
 
 
 JOBS = """

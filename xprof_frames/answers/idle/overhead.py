@@ -3,7 +3,7 @@
 import polars as pl
 
 from xprof_frames.answers.idle import idle_stretches
-from xprof_frames.core import devices, layout
+from xprof_frames.core import devices, event_data, layout
 from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.formats.space import Problem
 from xprof_frames.support.frames import computed
@@ -12,8 +12,10 @@ from xprof_frames.tables.host.module_runs import SPAN
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.timeline import states
 
-# What recording one event costs the host, as fitted to the captures in docs/benchmarks.md.
-_PYTHON_CALL_PS, _RUNTIME_EVENT_PS, _KERNEL_PS = 450_000, 700_000, 1_000_000
+# What recording one event costs the host, as fitted to the captures in docs/benchmarks.md. Hosts differ
+# threefold, and a thread's tick, the shortest time between two of its events, tells how fast one is.
+_PYTHON_CALL_TICKS, _RUNTIME_EVENT_TICKS, _LONGEST_TICK_PS = 6.5, 5, 90_000
+_DRIVER_CALL_PS, _KERNEL_PS = 400_000, 1_700_000
 NOTABLE_SHARE = 0.15  # of the time. Jobs that run within 5% of their untraced time stay below 12%.
 # The causes that tracing adds to, most likely first.
 ORDER = {cause: rank for rank, cause in enumerate(["dispatch", "in_program", "sync", "host"])}
@@ -42,15 +44,23 @@ def _costs(shard: Shard) -> pl.DataFrame:
     first, last = (
         spans[name].fill_null(0).to_numpy()[shard.host_of(rows)] for name in ("start_ps", "end_ps")
     )
-    rows = rows[(first <= starts) & (starts <= last)]
-    is_python = shard.space.metadata["name"].str.starts_with("$")[shard.space.events.metadata[rows]]
     events = pl.LazyFrame(
-        {"host_key": shard.host_of(rows), "line": shard.space.line_of(rows), "is_python": is_python}
+        {
+            "host_key": shard.host_of(rows),
+            "line": shard.space.line_of(rows),
+            "start_ps": starts,
+            "is_python": shard.space.metadata["name"].str.starts_with("$")[shard.space.events.metadata[rows]],
+            "is_driver": event_data.own_stat(shard, "correlation_id", rows).is_not_null(),
+            "delays": (first <= starts) & (starts <= last),
+        }
     )
-    cost = pl.when("is_python").then(_PYTHON_CALL_PS).otherwise(_RUNTIME_EVENT_PS).cast(pl.Int64)
+    apart, delays = pl.col("start_ps").sort().diff(), pl.col("delays")
+    tick = pl.min_horizontal(apart.filter(apart > 0).min(), _LONGEST_TICK_PS)
+    python, driver = ((delays & pl.col(each)).sum().cast(pl.Int64) for each in ("is_python", "is_driver"))
+    ticks = _PYTHON_CALL_TICKS * python + _RUNTIME_EVENT_TICKS * (delays.sum() - python - driver)
     threads = (
         events.group_by("host_key", "line")
-        .agg(cost_ps=cost.sum())
+        .agg(cost_ps=(ticks * tick).cast(pl.Int64) + _DRIVER_CALL_PS * driver)
         .group_by("host_key")
         .agg(pl.max("cost_ps"))
     )
