@@ -113,14 +113,15 @@ def test_both_readers_give_identical_tables(path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", mostly_slow(range(20), quick=2))
-def test_self_times_are_those_of_the_sweep(seed):
+def test_self_times_and_parents_are_those_of_the_sweep(seed):
     choose = np.random.default_rng(seed)
     starts, durations = choose.integers(-50, 50, 80), choose.integers(0, 1 + 3 * seed, 80)
-    assert shortcuts.self_times(starts, durations) is None
+    assert shortcuts.self_times(starts, durations) is shortcuts.parents(starts, starts + durations) is None
     order = np.lexsort((-durations, starts))
     starts, durations = starts[order], durations[order]
-    expected = sweep.self_times(sweep.parents(starts, starts + durations), durations)
-    assert shortcuts.self_times(starts, durations).tolist() == expected.tolist()
+    parents = sweep.parents(starts, starts + durations)
+    assert shortcuts.parents(starts, starts + durations).tolist() == parents.tolist()
+    assert shortcuts.self_times(starts, durations).tolist() == sweep.self_times(parents, durations).tolist()
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,15 @@ from xprof_frames.core import event_data, layout, stat_columns
 from xprof_frames.core.names import COPY_KERNEL, FILL_KERNEL, none_if_empty, parse_framework_ops
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.formats.space import Problem
-from xprof_frames.support.arrays import Array, Rows, filtered, first_alike, number_distinct, row_numbers
+from xprof_frames.support.arrays import (
+    Array,
+    Rows,
+    filtered,
+    first_alike,
+    number_distinct,
+    row_numbers,
+    run_starts,
+)
 
 _OLD_OP_STAT = "level 0"  # where TensorFlow put the op before tf_op
 _OF_SITES = ["plane_row", "device", "core_type", "in_graph", "instruction", "is_minor", "starts_run"]
@@ -103,7 +111,9 @@ def _of_kernels(shard: Shard, batches: Sequence[Rows]) -> Ops:
     sites = _sites(shard, examples)
     if not sites["in_graph"].any():
         definitions = _definitions(shard, examples, sites.with_columns(**_OUTSIDE_GRAPHS))
-        return gpu_executions.grouped(shard, definitions, ran, pl.repeat(True, ran.height, eager=True))
+        return gpu_executions.grouped(
+            shard, definitions, ran, pl.int_range(ran.height, dtype=pl.UInt32, eager=True)
+        )
 
     kernels = gpu_graphs.in_launch_order(shard, sites, ran)
     placed = gpu_graphs.places(shard, sites, kernels)
@@ -115,12 +125,12 @@ def _of_kernels(shard: Shard, batches: Sequence[Rows]) -> Ops:
     described = described.join(placed, on="node", how="left", maintain_order="left")
     definitions = _definitions(shard, ran["event_id"].gather(firsts).to_numpy().astype(np.int64), described)
 
-    ids, several = ran["event_id"].to_numpy().copy(), gpu_graphs.execution_ids(kernels, placed)
-    ids[several["row"].to_numpy()] = several["execution_id"].to_numpy()
+    ids, (rows, shared_ids) = ran["event_id"].to_numpy().copy(), gpu_graphs.execution_ids(kernels, placed)
+    ids[rows] = shared_ids
     ran = ran.with_columns(op=ops.astype(np.uint32), execution_id=ids)
     is_launch = ~definitions["in_graph"].gather(ran["op"]).to_numpy()
-    is_launch[kernels.filter(pl.col("launch").is_first_distinct())["row"].to_numpy()] = True
-    return gpu_executions.grouped(shard, definitions, ran, pl.Series(is_launch))
+    is_launch[kernels["row"].to_numpy()[run_starts(kernels["launch"].to_numpy())]] = True
+    return gpu_executions.grouped(shard, definitions, ran, pl.Series(is_launch).arg_true())
 
 
 def _graph_problems(shard: Shard) -> list[tuple[int, Problem]]:

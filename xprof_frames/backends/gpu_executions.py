@@ -15,21 +15,21 @@ from xprof_frames.backends import xla
 from xprof_frames.backends.base.executions import Ops, execution_column
 from xprof_frames.core import event_data
 from xprof_frames.core.shard import Shard
-from xprof_frames.support.arrays import Array, first_alike
+from xprof_frames.support.arrays import Array, first_alike, sort_order
 
 ESTIMATES = ("estimated_flops", "estimated_model_flops", "estimated_read_bytes", "estimated_written_bytes")
 _PROGRAM = ["plane_row", "module", "program_id"]
 
 
-def grouped(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame, is_launch: pl.Series) -> Ops:
+def grouped(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame, launches: pl.Series) -> Ops:
     """Give the kernels their `execution_id`, and leave each execution's estimates on its longest kernel.
 
     The definitions are those of `xla.describe`, with the flags `in_program` and `in_graph`. Kernels of graphs
-    have their executions already, so only the first of each launch counts here: the one that `is_launch`.
+    have their executions already, so only the first of each launch counts here: the rows in `launches`.
     """
     keys = _keys(definitions)
-    kernels = ran.select("event_id", "op", "start_ps", "duration_ps").with_row_index()
-    kernels = kernels.filter(definitions["in_program"].gather(ran["op"]) & is_launch)
+    index = launches.filter(definitions["in_program"][ran["op"][launches]]).alias("index")
+    kernels = ran["event_id", "op", "start_ps", "duration_ps"][index].hstack([index])
     rows = kernels["event_id"].to_numpy()
     kernels = kernels.with_columns(launch=event_data.stat(shard, "correlation_id", rows))
     if not _has_suspects(kernels, keys):
@@ -105,9 +105,8 @@ def _follows(position: str) -> pl.Expr:
 
 def _order(kernels: pl.DataFrame, *keys: str) -> Array:
     """The rows in order of these integer columns, and then of their start."""
-    # Each stream is in order already. NumPy's stable sort gains from that, and Polars' does not.
-    columns = (kernels[key] for key in ("start_ps", *reversed(keys)))
-    return np.lexsort([(each.fill_null(0) if each.has_nulls() else each).to_numpy() for each in columns])
+    order = sort_order(*(kernels[key].fill_null(0).to_numpy() for key in (*keys, "start_ps")))
+    return np.arange(kernels.height) if order is None else order
 
 
 def _positions(order: Array) -> Array:

@@ -6,12 +6,13 @@ A *site* is a kernel of one name, op and node id.
 
 import functools
 
+import numpy as np
 import polars as pl
 
 from xprof_frames.core import event_data
 from xprof_frames.core.shard import Shard
-from xprof_frames.support.arrays import ranges
-from xprof_frames.support.frames import computed
+from xprof_frames.support.arrays import Array, filtered, ranges, run_starts, sort_order
+from xprof_frames.support.frames import computed, having
 
 GRAPH, NODE_ID = "command_buffer", "cuda_graph_node_id"
 _CONTEXT = 16  # kernels on either side of a graph: enough to pass the helper kernels of a few library calls
@@ -20,27 +21,26 @@ _PLACES = pl.Schema(
 )
 
 
-def _changes(*columns: str) -> pl.Expr:
-    return pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift()) for name in columns)
-
-
 def in_launch_order(shard: Shard, sites: pl.DataFrame, ran: pl.DataFrame) -> pl.DataFrame:
     """The kernels of programs, with their `row` in `ran`, their `launch` and their `node`.
 
     Without node ids, as under ROCm, launches are of one graph if they and their neighbours are alike.
     """
-    rows = ran["event_id"].to_numpy()
-    kernels = (
-        ran.select("event_id", "start_ps", "duration_ps", site="op")
-        .with_row_index("row")
-        .hstack(sites["program", "in_graph", "has_node_id"][ran["op"]])
-        .with_columns(event_data.stat(shard, "correlation_id", rows))
-        .filter(pl.col("program").is_not_null(), ~shard.space.events.aggregated[rows])
-        .sort("program", "correlation_id", "start_ps", "row")
-        .with_columns(launch=_changes("program", "correlation_id", "in_graph").cum_sum() - 1, node="site")
+    events, numbers = ran["event_id"].to_numpy(), ran["op"].to_numpy()
+    is_wanted = sites["program"].is_not_null().to_numpy().take(numbers) & ~shard.space.events.aggregated.take(
+        events
     )
-    lacks_id = pl.col("in_graph") & ~pl.col("has_node_id")
-    if kernels.filter(lacks_id).is_empty():
+    kernels = having(ran["event_id", "start_ps", "duration_ps"].with_row_index("row"), site=ran["op"])
+    kernels = filtered(kernels, is_wanted).rechunk()
+    launches = event_data.stat(shard, "correlation_id", kernels["event_id"].to_numpy()).fill_null(0)
+    kernels = having(kernels, launches, *sites["program", "in_graph"][kernels["site"]])
+    order = sort_order(*(kernels[key].to_numpy() for key in ("program", "correlation_id", "start_ps")))
+    kernels = kernels if order is None else kernels[order]
+    firsts = run_starts(*(kernels[key].to_numpy() for key in ("program", "correlation_id", "in_graph")))
+    launch = np.repeat(np.arange(len(firsts), dtype=np.uint32), np.diff(firsts, append=kernels.height))
+    kernels = having(kernels, launch=pl.Series(launch), node=kernels["site"])
+    lacks_id = sites["in_graph"] & ~sites["has_node_id"]
+    if not lacks_id.any():
         return kernels
     kernels = kernels.with_columns(nth=pl.int_range(pl.len()).over("launch"))
     # Launches with the same kernels in and around them get the same places.
@@ -49,15 +49,22 @@ def in_launch_order(shard: Shard, sites: pl.DataFrame, ran: pl.DataFrame) -> pl.
     )
     likeness = kernels.select("launch", likeness=pl.struct(around.alias("around"), "site", "nth").hash())
     graph = likeness.select(pl.col("likeness").bitwise_xor().over("launch")).to_series()
-    numbers = pl.struct(pl.lit(graph), "nth", "site").rank("dense") + sites.height
-    return kernels.with_columns(node=pl.when(lacks_id).then(numbers).otherwise("site"))
+    nodes = pl.struct(pl.lit(graph), "nth", "site").rank("dense") + sites.height
+    return kernels.with_columns(node=pl.when(lacks_id[kernels["site"]]).then(nodes).otherwise("site"))
 
 
 def _examples(kernels: pl.DataFrame) -> pl.DataFrame:
     """The `first` row and `size` of the launches to lay out: for each `node`, the earliest of its fullest."""
-    in_graphs = kernels.lazy().with_row_index().filter("in_graph")
-    launches = in_graphs.group_by("launch").agg(
-        first=pl.min("index"), size=pl.len().cast(pl.Int64), nodes=pl.col("node").hash().sum()
+    firsts = run_starts(kernels["launch"].to_numpy())
+    launches = (
+        having(
+            kernels["launch", "in_graph"][firsts],
+            first=pl.Series(firsts),
+            size=pl.Series(np.diff(firsts, append=kernels.height)),
+            nodes=pl.Series(np.add.reduceat(kernels["node"].hash().to_numpy(), firsts)),
+        )
+        .lazy()
+        .filter("in_graph")
     )
     # A trace has a few graphs, many times each.
     distinct = computed(
@@ -108,14 +115,17 @@ def places(shard: Shard, sites: pl.DataFrame, kernels: pl.DataFrame) -> pl.DataF
     return placed.select(*_PLACES, is_minor=~is_longest.over("execution"))
 
 
-def execution_ids(kernels: pl.DataFrame, placed: pl.DataFrame) -> pl.DataFrame:
-    """The `row` and `execution_id` of the kernels of instructions that launch several."""
+def execution_ids(kernels: pl.DataFrame, placed: pl.DataFrame) -> tuple[Array, Array]:
+    """The `row` and the `execution_id` of the kernels of instructions that launch several."""
     several = placed.filter((~pl.col("starts_execution")).any().over("instruction"))
-    several = several.select("node", "starts_execution", pl.col("instruction").rank("dense"))
-    starts = pl.col("starts_execution") | _changes("instruction", "launch")
-    return (
-        kernels.select("row", "event_id", "launch", "node")
-        .join(several, on="node", maintain_order="left")
-        .sort("instruction", maintain_order=True)
-        .select("row", execution_id=pl.when(starts).then("event_id").forward_fill())
-    )
+    numbers, nodes = several["instruction"].rank("dense").to_numpy(), kernels["node"].to_numpy()
+    instructions = np.zeros(
+        nodes.max(initial=0) + 1, np.min_scalar_type(several.height)
+    )  # narrow ones sort faster
+    opens = np.zeros(len(instructions), bool)
+    instructions[several["node"]], opens[several["node"]] = numbers, several["starts_execution"]
+    chosen = np.flatnonzero(instructions.take(nodes))
+    chosen = chosen[np.argsort(instructions[nodes[chosen]], kind="stable")]
+    rows, events, launches = (kernels[name].to_numpy()[chosen] for name in ("row", "event_id", "launch"))
+    firsts = run_starts(instructions[nodes[chosen]], launches, np.cumsum(opens[nodes[chosen]]))
+    return rows, np.repeat(events[firsts], np.diff(firsts, append=len(rows)))

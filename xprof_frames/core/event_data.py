@@ -11,7 +11,16 @@ from xprof_frames.core.schema import DType
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.formats import load
 from xprof_frames.intervals import sweep
-from xprof_frames.support.arrays import TIME_MAX, Array, Rows, in_threads, row_count, row_numbers, run_starts
+from xprof_frames.support.arrays import (
+    TIME_MAX,
+    Array,
+    Rows,
+    in_threads,
+    row_count,
+    row_numbers,
+    run_starts,
+    subset,
+)
 from xprof_frames.support.frames import having
 
 
@@ -116,18 +125,25 @@ def by_launch(shard: Shard, core_type: str) -> pl.DataFrame:
 
     A graph has hundreds. A row has the id of the first, the number of `events`, and their `longest_ps`.
     """
-    kernels = layout.events_of(shard, core_type, "ops")
-    ids = own_stat(shard, "correlation_id", kernels)
-    is_apart = (kernels - np.arange(len(kernels))) + np.cumsum(ids.is_null().to_numpy())
-    programs = stat_columns.fingerprints(shard.space.event_stats, ["hlo_module", "program_id"], kernels)
-    firsts = run_starts(ids.fill_null(0).to_numpy(), is_apart, shard.space.line_of(kernels), *programs)
-    starts, durations = layout.own_times(shard, kernels)
-    return spans(shard, kernels[firsts]).with_columns(
-        start_ps=np.minimum.reduceat(starts, firsts),
-        end_ps=np.maximum.reduceat(starts + durations, firsts),
-        longest_ps=np.maximum.reduceat(durations, firsts),
-        events=np.diff(firsts, append=len(kernels)),
-    )
+
+    def of_batch(kernels: Rows) -> pl.DataFrame:
+        ids = own_stat(shard, "correlation_id", kernels)
+        marks = stat_columns.fingerprints(shard.space.event_stats, ["hlo_module", "program_id"], kernels)
+        if ids.has_nulls():
+            marks.append(np.cumsum(ids.is_null().to_numpy()))
+        firsts = np.union1d(
+            run_starts(ids.fill_null(0).to_numpy(), *marks), layout.line_runs(shard.space, kernels)[0]
+        )
+        starts, durations = layout.own_times(shard, kernels)
+        return spans(shard, subset(kernels, firsts)).with_columns(
+            start_ps=np.minimum.reduceat(starts, firsts),
+            end_ps=np.maximum.reduceat(starts + durations, firsts),
+            longest_ps=np.maximum.reduceat(durations, firsts),
+            events=np.diff(firsts, append=row_count(kernels)),
+        )
+
+    batches = shard.space.batches(layout.lines_of(shard, core_type, "ops"))
+    return pl.concat(in_threads(of_batch, batches or [np.empty(0, np.int64)]), rechunk=True)
 
 
 def recorded_starts(shard: Shard, event_ids: pl.Series) -> pl.Series:
@@ -172,21 +188,36 @@ def with_stats(shard: Shard, events: pl.DataFrame, **types: DType) -> pl.DataFra
     return having(events, **{name: stat(shard, name, rows, dtype) for name, dtype in types.items()})
 
 
-def nest(shard: Shard, rows: Rows, starts: Array, durations: Array) -> tuple[Array, Array]:
-    """Each event's parent, as a position in `rows`, and its self time. Aggregated events do not nest."""
-    space = shard.space
+def _parents(starts: Array, ends: Array) -> Array:
+    if load.is_native():
+        from xprof_frames.formats import shortcuts
+
+        if (result := shortcuts.parents(starts, ends)) is not None:
+            return result
+    return sweep.parents(starts, ends)
+
+
+def parents(shard: Shard, rows: Rows, starts: Array, durations: Array) -> Array:
+    """Each event's parent, as a position in `rows`, or -1. Aggregated events do not nest."""
     placed = starts, starts + durations
-    if layout.only_line(space, rows) is None:
-        placed = sweep.separate(space.line_of(rows), *placed)
-    aggregated = space.events.aggregated[rows]
-    if not aggregated.any():
-        parents = sweep.parents(*placed)
-        return parents, sweep.self_times(parents, durations)
-    timed, parents = np.flatnonzero(~aggregated), np.full(row_count(rows), -1)
-    result = sweep.parents(placed[0][timed], placed[1][timed])
-    parents[timed] = np.where(result < 0, -1, timed[result])
+    if layout.only_line(shard.space, rows) is None:
+        placed = sweep.separate(shard.space.line_of(rows), *placed)
+    if not (aggregated := shard.space.events.aggregated[rows]).any():
+        return _parents(*placed)
+    timed, result = np.flatnonzero(~aggregated), np.full(row_count(rows), -1)
+    among = _parents(placed[0][timed], placed[1][timed])
+    result[timed] = np.where(among < 0, -1, timed[among])
+    return result
+
+
+def nest(shard: Shard, rows: Rows, starts: Array, durations: Array) -> tuple[Array, Array]:
+    """The events' `parents`, and their self times."""
+    holders = parents(shard, rows, starts, durations)
+    own = sweep.self_times(holders, durations)
+    if not (aggregated := shard.space.events.aggregated[rows]).any():
+        return holders, own
     recorded = own_stat(shard, "self_duration_ps", rows).clip(0, TIME_MAX).fill_null(-1).to_numpy()
-    return parents, np.where(aggregated & (recorded >= 0), recorded, sweep.self_times(parents, durations))
+    return holders, np.where(aggregated & (recorded >= 0), recorded, own)
 
 
 def self_times(shard: Shard, rows: Rows, starts: Array, durations: Array) -> Array:

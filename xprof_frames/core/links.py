@@ -204,7 +204,7 @@ def _thread_parents(shard: Shard, with_frames: bool) -> tuple[Array, Array]:
     lines = layout.lines_of(shard, "HOST", "thread")
 
     def parents_of(batch: Rows) -> Array:
-        nested = event_data.nest(shard, batch, *layout.own_times(shard, batch))[0]
+        nested = event_data.parents(shard, batch, *layout.own_times(shard, batch))
         return np.where(nested < 0, -1, subset(batch, nested))
 
     rows, batches = shard.space.rows_of(lines), shard.space.batches(lines)
@@ -231,8 +231,8 @@ def _thread_parents(shard: Shard, with_frames: bool) -> tuple[Array, Array]:
     return rows[parents >= 0], parents[parents >= 0]
 
 
-def led_by(shard: Shard, marked: Array, *, with_frames: bool = True) -> tuple[Array, Array]:
-    """The events that are `marked` or stem from a marked one, and for each the nearest marked one.
+def hand_down(shard: Shard, values: Array, marked: Array, *, with_frames: bool = True) -> None:
+    """Give each event that stems from a `marked` one the value of the nearest such.
 
     An event stems from its parent on a thread, and from the cause of its link. Python's frames are
     most of a host's events, and others stem from the same ones without them.
@@ -257,20 +257,22 @@ def led_by(shard: Shard, marked: Array, *, with_frames: bool = True) -> tuple[Ar
     nearest = sweep.nearest_marked(linked, is_marked)
     # Where an event's link leads to no marked event, its parent on the thread still may.
     for parents in (nested, linked):
-        via = sweep.nearest_marked(parents, nearest >= 0)
-        nearest = np.where(via < 0, -1, nearest[via])
-    origins = nearest[position[launched]]
-    kernels = ranges(firsts[origins >= 0], counts[origins >= 0])
-    of_kernels, is_free = np.repeat(rows[origins[origins >= 0]], counts[origins >= 0]), ~takes_part[kernels]
-    if not is_free.all():
-        kernels, of_kernels = kernels[is_free], of_kernels[is_free]
-    return np.append(rows[nearest >= 0], kernels), np.append(rows[nearest[nearest >= 0]], of_kernels)
+        if ((nearest < 0) & (parents >= 0) & (nearest[parents] >= 0)).any():
+            via = sweep.nearest_marked(parents, nearest >= 0)
+            nearest = np.where(via < 0, -1, nearest[via])
+    is_led, origins = nearest >= 0, nearest[position[launched]]
+    handed, launches = values[rows[nearest[is_led]]], np.flatnonzero(origins >= 0)
+    values[ranges(firsts[launches], counts[launches])] = np.repeat(
+        values[rows[origins[launches]]], counts[launches]
+    )
+    values[rows[is_led]] = handed
 
 
 def nearest_cause(shard: Shard, marked: Array) -> Array:
     """Per event, the nearest of the `marked` events among itself and what led to it, or -1."""
-    result, (led, causes) = np.full(len(shard.space.events), -1), led_by(shard, marked, with_frames=False)
-    result[led] = causes
+    result = np.full(len(shard.space.events), -1)
+    result[marked] = marked
+    hand_down(shard, result, marked, with_frames=False)
     return result
 
 

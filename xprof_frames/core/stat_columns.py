@@ -8,7 +8,7 @@ import polars as pl
 
 from xprof_frames.core.schema import DType
 from xprof_frames.formats.space import UNNAMED, Kind, Stat, Stats, is_text
-from xprof_frames.support.arrays import INT64_MAX, Array, Rows, nullable, nulls, row_count, take
+from xprof_frames.support.arrays import INT64_MAX, Array, Rows, nullable, nulls, row_count, run_starts, take
 from xprof_frames.support.errors import UsageError
 
 # These have one type in every file, so that joins across runs hold. Ids are compared as 64-bit
@@ -158,13 +158,17 @@ def locate(stat: Stat | None, rows: Rows) -> Rows | None:
     """Per row, the position of its last value, or -1. None if no row has one."""
     if stat is None or not (count := row_count(rows)):
         return None
-    first, stop = (rows.start, rows.stop) if isinstance(rows, slice) else (rows.min(), rows.max() + 1)
+    first, stop = (
+        (rows.start, rows.stop) if isinstance(rows, slice) else (int(rows.min()), int(rows.max()) + 1)
+    )
     window = stat.between(first, stop)
     owners = stat.owners[window]
     if not len(owners):
         return None
-    if isinstance(rows, slice) and len(owners) == count and not stat.repeats:
-        return window
+    if len(owners) == stop - first and not stat.repeats:
+        if isinstance(rows, slice) or (count == len(owners) and np.all(rows[:-1] < rows[1:])):
+            return window
+        return np.asarray(np.add(rows, window.start - first, dtype=np.int64))
     if isinstance(rows, slice) or stop - first < 8 * count:
         positions = np.full(stop - first, -1)
         positions[owners - np.uint32(first)] = np.arange(window.start, window.stop)
@@ -201,8 +205,8 @@ def owners_of(stats: Stats, *names: str) -> Array:
     """The rows that have all of these stats."""
     if any(name not in stats for name in names):
         return np.empty(0, np.int64)
-    rows = stats[names[0]].owners.astype(np.int64)
-    rows = rows[np.diff(rows, prepend=-1) > 0]
+    stat = stats[names[0]]
+    rows = (stat.owners[run_starts(stat.owners)] if stat.repeats else stat.owners).astype(np.int64)
     for name in names[1:]:
         rows = rows[has(stats, name, rows)]
     return rows

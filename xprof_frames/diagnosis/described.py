@@ -45,13 +45,7 @@ def described(plan: Plan) -> Plan:
 
 def _idle_times(shard: Shard) -> pl.DataFrame:
     """Idle time between programs by the `step` that ends it, and within them by the op that does."""
-    keys = [pl.when(IS_BETWEEN_PROGRAMS).then("step"), pl.when(~IS_BETWEEN_PROGRAMS).then("op")]
-    times = computed(
-        idle_stretches.stretches(shard)
-        .lazy()
-        .group_by("device_key", "cause", "subject", "frame", "detail", *keys, maintain_order=True)
-        .agg(time_ps=(pl.col("end_ps") - pl.col("start_ps")).sum().cast(pl.Float64))
-    )
+    times = idle_stretches.times(shard).with_columns(_TIME.cast(pl.Float64))
     named = times.hstack(ops.facts(shard, "program_id", "name")[times["op"]])
     return device_keys.labelled(shard, named).drop("op", "device_key", "host_key")
 

@@ -20,6 +20,13 @@ def self_times(starts: Array, durations: Array) -> Array | None:
     return {_DECLINED: None, _FLAT: durations, _NESTED: out}[_native.self_times(starts, durations, out)]
 
 
+def parents(starts: Array, ends: Array) -> Array | None:
+    """What `sweep.parents` gives for intervals in nesting order; else None."""
+    starts, ends = (np.ascontiguousarray(each, np.int64) for each in (starts, ends))
+    out = np.empty_like(starts)
+    return out if _native.parents(starts, ends, out) else None
+
+
 def number_rows(rows: Array, size: int) -> tuple[Array, Array]:
     """What `arrays.number_distinct` gives for rows of a table of this size, with the numbers as uint32."""
     rows = np.ascontiguousarray(rows, np.uint32)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from xprof_frames.support.arrays import Array, Rows, bounds_of, ranges, schema
+from xprof_frames.support.arrays import Array, Rows, bins, bounds_of, ranges, schema
 
 
 class Kind(IntEnum):
@@ -240,7 +240,7 @@ class Space:
 
     def line_of(self, rows: Rows) -> Array:
         if not isinstance(rows, slice):
-            return np.searchsorted(self.line_bounds, rows, "right") - 1
+            return bins(self.line_bounds, rows)
         first, stop = np.searchsorted(self.line_bounds, [rows.start, rows.stop - 1], "right")
         bounds = np.clip(self.line_bounds[first - 1 : stop + 1], rows.start, rows.stop)
         return np.repeat(np.arange(first - 1, first - 2 + len(bounds)), np.diff(bounds))

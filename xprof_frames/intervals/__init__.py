@@ -10,7 +10,7 @@ sort-based: none does work beyond its input and its result.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -252,6 +252,8 @@ class _Placed:
 
     def merged(self) -> "_Placed":
         """The union of the intervals, in order, without those of no length."""
+        if np.all(self.ends[:-1] < self.starts[1:]) and np.all(self.starts < self.ends):
+            return replace(self, rows=np.arange(len(self.starts)))
         first, last = sweep.islands(self.starts, self.ends)
         lasts = self.starts[first] < self.ends[last]
         first, last = (first, last) if lasts.all() else (first[lasts], last[lasts])
@@ -269,16 +271,17 @@ class _Columns:
     def place(self, *frames: _Frame) -> list[_Placed]:
         """Check the frames, and put their intervals on one axis."""
         checked = [self._checked(frame) for frame in frames]
-        real = [
-            pl.concat([frame[name].cast(pl.Int64) for frame in checked]).to_numpy()
-            for name in (self.start, self.end)
-        ]
-        if (real[1] < real[0]).any():
+        starts, ends = (
+            [frame[name].cast(pl.Int64).to_numpy() for frame in checked] for name in (self.start, self.end)
+        )
+        if any((end < start).any() for start, end in zip(starts, ends, strict=True)):
             raise UsageError(f"some intervals have {self.end!r} before {self.start!r}")
-        groups = self._groups(checked)
-        cuts = np.cumsum([frame.height for frame in checked])[:-1]
-        arrays = (np.split(each, cuts) for each in (groups, *sweep.separate(groups, *real), *real))
-        return list(map(_Placed, checked, *arrays))
+        groups, cuts = self._groups(checked), np.cumsum([frame.height for frame in checked])[:-1]
+        placed = [starts, ends]
+        if len(groups) and groups.min() < groups.max():
+            joined = (np.concatenate(each) if len(each) > 1 else each[0] for each in placed)
+            placed = [np.split(each, cuts) for each in sweep.separate(groups, *joined)]
+        return list(map(_Placed, checked, np.split(groups, cuts), *placed, starts, ends))
 
     def _groups(self, frames: Sequence[pl.DataFrame]) -> Array:
         """Per row of all frames, a number that rises with its keys."""

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from xprof_frames.support.arrays import INT64_MAX, Array, may_wrap, ranges
+from xprof_frames.support.arrays import INT64_MAX, Array, bins, is_sorted, may_wrap, ranges
 
 
 def separate(groups: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
@@ -128,13 +128,14 @@ def depths(parent_rows: Array) -> Array:
 def nearest_marked(parent_rows: Array, marked: Array) -> Array:
     """Per row, itself or its nearest ancestor that is marked, or -1. Cycles give -1."""
     result = np.where(marked, np.arange(len(marked)), parent_rows)
-    active = np.flatnonzero(result >= 0)
+    goes_on = np.append(~marked, False)  # the last cell stands for no row
+    active = np.flatnonzero(goes_on[result])
     for _ in range(len(marked).bit_length() + 1):
-        active = active[(result[active] >= 0) & ~marked[result[active]]]
         if not len(active):
             break
-        result[active] = result[result[active]]
-    result[active[~marked[result[active]]]] = -1
+        result[active] = above = result[result[active]]
+        active = active[goes_on[above]]
+    result[active] = -1
     return result
 
 
@@ -155,7 +156,7 @@ def containers(starts: Array, ends: Array, outer_starts: Array, outer_ends: Arra
     order = nesting_order(outer_starts, outer_ends)
     if order is not None:
         outer_starts, outer_ends = outer_starts[order], outer_ends[order]
-    found = last_reaching(outer_ends, np.searchsorted(outer_starts, starts, "right") - 1, ends)
+    found = last_reaching(outer_ends, bins(outer_starts, starts), ends)
     return found if order is None else np.where(found < 0, -1, order[found])
 
 
@@ -181,7 +182,7 @@ def islands(starts: Array, ends: Array) -> tuple[Array, Array]:
     """For each stretch that the intervals cover without a break, the rows that open and close it."""
     if not len(starts):
         return np.empty(0, np.int64), np.empty(0, np.int64)
-    order = None if np.all(starts[:-1] <= starts[1:]) else np.argsort(starts, kind="stable")
+    order = None if is_sorted(starts) else np.argsort(starts, kind="stable")
     if order is not None:
         starts, ends = starts[order], ends[order]
     reach = np.maximum.accumulate(ends)

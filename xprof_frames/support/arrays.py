@@ -1,7 +1,7 @@
 """Small bridges between NumPy, Arrow and Polars, and the threads that array work runs on."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -53,7 +53,35 @@ def bounds_of(counts: Array) -> Array:
 def ranges(starts: Array, counts: Array) -> Array:
     """`arange(start, start + count)` for each pair, end to end."""
     bounds = bounds_of(counts)
-    return np.asarray(np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], counts))
+    if len(counts) and np.array_equal(starts, starts[0] + bounds[:-1]):
+        return np.arange(starts[0], starts[0] + bounds[-1])
+    result = np.arange(bounds[-1])
+    result += np.repeat(starts - bounds[:-1], counts)
+    return result
+
+
+def is_sorted(values: Array) -> bool:
+    return bool(np.all(values[:-1] <= values[1:]))
+
+
+def sort_order(*keys: Array) -> Array | None:
+    """The stable order by these keys; None if the rows are in it already, as those of one line mostly are."""
+    is_tied = np.ones(max(len(keys[0]) - 1, 0), bool)
+    for key in keys:
+        if np.any(is_tied & (key[1:] < key[:-1])):
+            # NumPy's stable sort gains from stretches that are in order, and Polars' does not.
+            return np.lexsort(keys[::-1])
+        is_tied &= key[1:] == key[:-1]
+    return None
+
+
+def bins(edges: Array, values: Array) -> Array:
+    """For each value, the last of these sorted edges that it has reached, or -1."""
+    if len(values) < 8 * len(edges) or not is_sorted(values):
+        return np.searchsorted(edges, values, "right") - 1
+    # Events are mostly in order, and far more than the edges.
+    counts = np.diff(np.searchsorted(values, edges), prepend=0, append=len(values))
+    return np.repeat(np.arange(-1, len(edges)), counts)
 
 
 def run_starts(*columns: Array) -> Array:
@@ -138,15 +166,11 @@ def number_distinct(*columns: Array) -> tuple[Array, Array]:
         return np.empty(0, np.int64), np.empty(0, np.int64)
     # Rows become keys into a table, as long as that is not much longer than the columns.
     most, keys, size = 4 * count + 1024, None, 1
-    for column in columns:
-        low = column.min()
-        width = int(column.max()) - int(low) + 1
+    for column, low, width in _narrowed(columns, most):
         if width > most:
             codes, width = _rank(column)
-        elif width > 1:
-            codes = np.subtract(column, low, dtype=np.int64, casting="unsafe")
         else:
-            continue
+            codes = np.subtract(column, low, dtype=np.int64, casting="unsafe")
         if keys is not None and size * width > INT64_MAX:
             keys, size = _rank(keys)
         keys, size = codes if keys is None else keys * width + codes, size * width
@@ -158,6 +182,19 @@ def number_distinct(*columns: Array) -> tuple[Array, Array]:
     np.minimum.at(first, keys, np.arange(count, dtype=np.uint32))
     used = first < count
     return keys if used.all() else (np.cumsum(used) - 1)[keys], first[used].astype(np.int64)
+
+
+def _narrowed(columns: Sequence[Array], most: int) -> Iterator[tuple[Array, Any, int]]:
+    """The columns that vary, with their least value and width. An id that packs two counts gives both."""
+    for column in columns:
+        if column.strides == (0,) or (low := column.min()) == (high := column.max()):
+            continue
+        if (width := int(high) - int(low) + 1) > most and column.dtype == np.uint64:
+            halves = list(_narrowed([(column >> 32).astype(np.uint32), column.astype(np.uint32)], most))
+            if all(each[2] <= most for each in halves):
+                yield from halves
+                continue
+        yield column, low, width
 
 
 def _rank(column: Array) -> tuple[Array, int]:

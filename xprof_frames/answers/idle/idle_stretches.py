@@ -11,6 +11,7 @@ from xprof_frames.answers.idle import host_activity
 from xprof_frames.core import devices, event_data, layout
 from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.hlo.terms import IS_CALLBACK
+from xprof_frames.support.arrays import flagged
 from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host import clocks, host_events, launches, module_runs, pairing
 from xprof_frames.tables.host.host_events import WAITS
@@ -45,28 +46,43 @@ def has_host_events(shard: Shard) -> pl.Expr:
 
 @per_filter
 def _gaps(shard: Shard) -> pl.DataFrame:
-    """The idle stretches of main cores, each with the `op` and the `module_run` that end it.
-
-    `shift` takes a time from the ops' clock to the host's.
-    """
-    idle = devices.described(shard, states.state(shard, "idle"), "host_key", "device", "is_helper")
-    idle = idle.filter(pl.col("device").is_not_null(), ~pl.col("is_helper")).drop("device", "is_helper")
+    """The idle stretches of main cores, each with the `op` and the `module_run` that end it."""
+    is_main = devices.devices(shard).select(pl.col("device").is_not_null() & ~pl.col("is_helper")).to_series()
+    idle = flagged(states.state(shard, "idle")[["device_key", *_SPAN]], "device_key", is_main.to_numpy())
     gaps = idle.hstack(ops.starting_at(shard, idle["device_key"], idle["end_ps"]))
     # A gap that ends in lost time, or in a transfer, has no op after it.
-    with_op, after = pl.when(pl.col("event_id").is_not_null()), gaps["event_id"].fill_null(0)
-    lead = with_op.then(pl.col("recorded_ps") - _END)
-    gaps = having(gaps, recorded_ps=event_data.recorded_starts(shard, after)).with_columns(
-        clocks.offsets(shard)["offset_ps"][gaps["device_key"]],
-        step=with_op.then(step_marks.step_column(shard, after)),
-        lead=lead.forward_fill().backward_fill().over("device_key").fill_null(0),
+    lead: pl.Expr = pl.when(pl.col("event_id").is_not_null()).then(pl.col("lead") - _END)
+    if gaps["event_id"].has_nulls():
+        lead = lead.forward_fill().backward_fill().over("device_key").fill_null(0)
+    gaps = having(gaps, lead=event_data.recorded_starts(shard, gaps["event_id"].fill_null(0))).with_columns(
+        lead=lead
     )
     resumed = gaps["end_ps"] + gaps["lead"]
     instants = having(gaps[["device_key"]], start_ps=resumed, end_ps=resumed)
-    run = intervals.containing(instants, module_runs.module_runs(shard), "device_key")
-    return gaps.with_columns(
-        run["module_run"],
-        is_in_program=(_START + pl.col("lead") >= run["start_ps_right"]).fill_null(False),
-        shift=pl.col("lead") + pl.col("offset_ps").fill_null(0),
+    runs = module_runs.module_runs(shard)[["device_key", *_SPAN, "module_run"]]
+    run = intervals.containing(instants, runs, "device_key")
+    is_in_program = (gaps["start_ps"] + gaps["lead"] >= run["start_ps_right"]).fill_null(False)
+    # A GPU copies a callback's arguments to the host, and then waits for it to return.
+    is_callback = pl.lit(False)
+    if (calls := _callbacks(shard)).height:
+        is_callback = pl.struct("device_key", "start_ps").is_in(calls.drop("subject").to_struct().implode())
+    gaps = having(gaps, run["module_run"], is_in_program=is_in_program)
+    return gaps.with_columns(is_callback=pl.col("is_in_program") & is_callback)
+
+
+def _callbacks(shard: Shard) -> pl.DataFrame:
+    calls = ops.timed_where(shard, IS_CALLBACK, pl.col("name"))
+    return calls.select("device_key", start_ps="end_ps", subject="name").unique(["device_key", "start_ps"])
+
+
+def _placed(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
+    """Add the `step` that ends each gap, and the `shift` from the ops' clock to the host's."""
+    step = step_marks.step_column(shard, gaps["event_id"].fill_null(0))
+    offsets = clocks.offsets(shard)["offset_ps"][gaps["device_key"]]
+    return devices.described(shard, gaps, "host_key").with_columns(
+        offsets,
+        step=pl.when(pl.col("event_id").is_not_null()).then(step),
+        shift=pl.col("lead") + offsets.fill_null(0),
     )
 
 
@@ -195,6 +211,31 @@ def _between_programs(shard: Shard, gaps: pl.DataFrame) -> pl.LazyFrame:
     )
 
 
+def within_programs(shard: Shard) -> pl.LazyFrame:
+    """The gaps whose cause is `in_program`, with the `op` that ends each. A GPU's trace has millions."""
+    return _gaps(shard).lazy().filter("is_in_program", ~pl.col("is_callback"))
+
+
+def _numbered(*parts: pl.LazyFrame) -> pl.DataFrame:
+    device = pl.col("device_key")
+    opens_gap = _START.ne_missing(_END.shift()) | device.ne_missing(device.shift())
+    ordered = pl.concat(parts, how="diagonal").select(_COLUMNS).sort("device_key", "start_ps")
+    return computed(ordered.with_columns(gap=opens_gap.cum_sum()))
+
+
+@per_filter
+def explained(shard: Shard) -> pl.DataFrame:
+    """The `stretches` that have another cause than `in_program`."""
+    gaps = _gaps(shard)
+    gaps = _placed(shard, gaps.filter(~gaps["is_in_program"] | gaps["is_callback"]))
+    nothing = dict.fromkeys(["frame", "detail"], pl.lit(None, pl.String))
+    waits = gaps.lazy().filter("is_callback").join(_callbacks(shard).lazy(), on=["device_key", "start_ps"])
+    between = gaps.filter(~pl.col("is_in_program"))
+    parts = [waits.with_columns(cause=pl.lit("callback"), **nothing)]
+    parts += [_between_programs(shard, between)] if between.height else []
+    return _numbered(*(each.select(_COLUMNS) for each in parts))
+
+
 @per_filter
 def stretches(shard: Shard) -> pl.DataFrame:
     """The idle time of main cores in disjoint stretches, by device and start, on the clock of the ops.
@@ -202,23 +243,22 @@ def stretches(shard: Shard) -> pl.DataFrame:
     Each has a `cause`, a `subject`, the number of its `gap`, and the `op` and `step` that end that gap.
     `frame` is the subject's whole name, and a `detail` is `pytree`, `queue`, `save` or `stage`.
     """
-    gaps = _gaps(shard)
-    # A GPU copies a callback's arguments to the host, and then waits for it to return.
-    calls = (
-        ops.timed_where(shard, IS_CALLBACK, pl.col("name"))
+    inside = _placed(shard, computed(within_programs(shard))).lazy()
+    return _numbered(explained(shard).lazy(), inside.with_columns(cause=pl.lit("in_program")))
+
+
+@per_filter
+def times(shard: Shard) -> pl.DataFrame:
+    """The `time_ps` of `stretches`: between programs by their `step`, and within them by their `op`."""
+    is_between, time = pl.col("cause") != "callback", (_END - _START).sum().alias("time_ps")
+    keys = [pl.when(is_between).then("step"), pl.when(~is_between).then("op")]
+    sums = [
+        explained(shard)
         .lazy()
-        .select("device_key", start_ps="end_ps", subject="name")
-    )
-    inside = (
-        gaps.lazy()
-        .filter("is_in_program")
-        .join(calls.unique(["device_key", "start_ps"]), on=["device_key", "start_ps"], how="left")
-    )
-    cause = pl.when(pl.col("subject").is_null()).then(pl.lit("in_program")).otherwise(pl.lit("callback"))
-    inside = inside.with_columns(cause=cause, frame=pl.lit(None, pl.String), detail=pl.lit(None, pl.String))
-    between = gaps.filter(~pl.col("is_in_program"))
-    parts = [inside, *([_between_programs(shard, between)] if between.height else [])]
-    device = pl.col("device_key")
-    opens_gap = _START.ne_missing(_END.shift()) | device.ne_missing(device.shift())
-    ordered = pl.concat(each.select(_COLUMNS) for each in parts).sort("device_key", "start_ps")
-    return computed(ordered.with_columns(gap=opens_gap.cum_sum()))
+        .group_by("device_key", "cause", "subject", "frame", "detail", *keys, maintain_order=True)
+        .agg(time),
+        within_programs(shard)
+        .group_by("device_key", "op", maintain_order=True)
+        .agg(time, cause=pl.lit("in_program")),
+    ]
+    return computed(pl.concat(sums, how="diagonal"))

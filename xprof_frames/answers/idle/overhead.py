@@ -85,12 +85,12 @@ def costs(shard: Shard) -> pl.DataFrame:
 
 def _of_devices(shard: Shard) -> pl.DataFrame:
     """Per main core, the `overhead_ps` in its `total_time_ps`: the cost of tracing, if it idled that long."""
-    idle = devices.described(shard, idle_stretches.stretches(shard), "device").lazy().filter(IS_SLOWED)
+    idle = devices.described(shard, idle_stretches.times(shard), "device").lazy().filter(IS_SLOWED)
     return computed(
         states.spans_of_main_cores(shard)
         .lazy()
         .join(
-            idle.group_by("device_key").agg(idle_ps=(pl.col("end_ps") - pl.col("start_ps")).sum()),
+            idle.group_by("device_key").agg(idle_ps=pl.sum("time_ps")),
             on="device_key",
         )
         .join(_costs(shard).lazy(), on="host_key")

@@ -37,7 +37,7 @@ def main_cores(shard: Shard) -> pl.DataFrame:
 @remembered
 def between_programs(shard: Shard) -> pl.DataFrame:
     """The idle stretches between programs. A wait for other devices that ends its gap `is_barrier`."""
-    stretches = idle_stretches.stretches(shard).filter(pl.col("cause") != "in_program")
+    stretches = idle_stretches.explained(shard)
     is_barrier = (pl.col("cause") == "other_devices") & pl.col("gap").is_last_distinct()
     return stretches.with_columns(is_barrier=is_barrier)
 

@@ -182,6 +182,19 @@ static PyObject *py_self_times(PyObject *module, PyObject *args) {
     return PyLong_FromLong(found);
 }
 
+static PyObject *py_parents(PyObject *module, PyObject *args) {
+    Py_buffer starts, ends, out;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &starts, &ends, &out)) return NULL;
+    size_t count = least((Py_ssize_t)least(starts.len, ends.len), out.len) / 8;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool ok = parents(starts.buf, ends.buf, count, out.buf);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&starts);
+    PyBuffer_Release(&ends);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(ok);
+}
+
 /* Releases the arguments of a function of tally.h, and gives None or its error. */
 static PyObject *none_or_error(bool ok, Py_buffer *arguments, int count) {
     for (int i = 0; i < count; i++) PyBuffer_Release(&arguments[i]);
@@ -230,6 +243,7 @@ static PyMethodDef methods[] = {
     {"gather", py_gather, METH_VARARGS, "Copy (start, length) spans, end to end, into a buffer."},
     {"highway_hash", py_highway_hash, METH_VARARGS, "The hash of a Riegeli header or chunk."},
     {"self_times", py_self_times, METH_VARARGS, "The self times of intervals in nesting order."},
+    {"parents", py_parents, METH_VARARGS, "The parents of intervals in nesting order."},
     {"look_up", py_look_up, METH_VARARGS, "Write the values of a table at some rows."},
     {"first_uses", py_first_uses, METH_VARARGS, "Write where each row of a table is first referred to."},
     {"add_times", py_add_times, METH_VARARGS, "Add times to the tallies of their rows."},

@@ -26,6 +26,7 @@ from xprof_frames.support.arrays import (
     chunks,
     first_alike,
     flagged,
+    is_sorted,
     nullable,
     number_distinct,
     run_starts,
@@ -277,10 +278,14 @@ def starting_at(shard: Shard, device_keys: pl.Series, times: pl.Series) -> pl.Da
         )
         for begin, end in reversed(list(pairwise([*run_starts(own), len(own)]))):
             low, high = np.searchsorted(keys, own[begin]), np.searchsorted(keys, own[begin], "right")
-            if low < high:
-                places = np.searchsorted(wanted[low:high], starts[begin:end]).clip(0, high - low - 1) + low
-                hits = np.flatnonzero(wanted[places] == starts[begin:end])[::-1]
-                first[:, places[hits]] = ids[begin + hits], numbers[begin + hits]
+            order = None if is_sorted(starts[begin:end]) else np.argsort(starts[begin:end], kind="stable")
+            places = np.searchsorted(starts[begin:end], wanted[low:high], sorter=order).clip(
+                0, end - begin - 1
+            )
+            places = begin + (places if order is None else order[places])
+            is_hit = starts[places] == wanted[low:high]
+            for column, values in zip(first, (ids, numbers), strict=True):
+                np.copyto(column[low:high], values[places], where=is_hit)
     return pl.DataFrame(
         {name: nullable(each, each < 2**32 - 1) for name, each in zip(("event_id", "op"), first, strict=True)}
     )

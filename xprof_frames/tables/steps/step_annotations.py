@@ -136,8 +136,7 @@ def annotated_steps(shard: Shard) -> Array:
         return steps
     known = pl.concat([_of_runs(shard, markers), markers[["event_id", "step"]]], how="diagonal")
     rows = module_runs.mark(steps, known, known["step"].fill_null(NO_STEP))
-    led, causes = links.led_by(shard, rows)
-    steps[led] = steps[causes]
+    links.hand_down(shard, steps, rows)
     # An op on the host that no link leads to, as of TensorFlow's thread pool, has the step that it lies in.
     ops = np.concatenate([each.host_events(shard) for each in layout.backends(shard)])
     if len(ops := ops[(steps[ops] == NO_STEP) & ~np.isin(ops, rows)]):

@@ -14,7 +14,7 @@ from xprof_frames.core import devices, event_data, layout
 from xprof_frames.core.cache import figures
 from xprof_frames.core.shard import Shard, across_run, remembered
 from xprof_frames.intervals import sweep
-from xprof_frames.support.arrays import Array, Rows, in_threads, row_count, row_numbers
+from xprof_frames.support.arrays import Array, Rows, bins, in_threads, row_count, row_numbers
 from xprof_frames.support.frames import computed
 from xprof_frames.tables.host import module_runs
 from xprof_frames.tables.host.module_runs import RUN_KEY, SPAN
@@ -165,7 +165,7 @@ def _mark_by_time(shard: Shard, steps: Array, windows: pl.DataFrame) -> None:
             spans = own["start_ps"].to_numpy(), own["end_ps"].to_numpy()
             edges = np.union1d(*spans)
             after = np.append(own["step"].to_numpy(), NO_STEP)[sweep.containers(edges, edges + 1, *spans)]
-            steps[rows] = np.append(NO_STEP, after).take(np.searchsorted(edges, starts, "right"))
+            steps[rows] = np.append(after, NO_STEP).take(bins(edges, starts))
 
     in_threads(mark, shard.space.batches(of_lines.is_not_null().arg_true().to_numpy()))
 

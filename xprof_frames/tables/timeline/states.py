@@ -1,5 +1,7 @@
 """What each device did at each moment: compute, else a collective, else a copy, else nothing."""
 
+from itertools import takewhile
+
 import polars as pl
 
 from xprof_frames import intervals
@@ -77,10 +79,10 @@ def state(shard: Shard, name: str) -> pl.DataFrame:
         lost = losses.lost(shard).join(spans(shard), on="device_key", how="semi")
         return intervals.union(lost, "device_key")
     left = _without_lost(shard, spans(shard)) if name == "idle" else under_way(shard, name)
-    for earlier in BUSY_PARTS:
-        if earlier == name or not left.height:
-            break
-        left = intervals.subtract(left, state(shard, earlier), "device_key")
+    # Compute comes last, since it leaves by far the most pieces.
+    for earlier in reversed(list(takewhile(name.__ne__, BUSY_PARTS))):
+        if left.height:
+            left = intervals.subtract(left, state(shard, earlier), "device_key")
     return left
 
 
