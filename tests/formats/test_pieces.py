@@ -50,3 +50,10 @@ def test_a_long_line_is_scanned_in_pieces(decoy, monkeypatch):
     )
     spaces.assert_same(xf.read(data), whole, ["events", "lines", "stats"])
     assert bool(cuts) != bool(decoy)
+
+
+def test_a_kernel_is_one_op_however_many_pieces_its_line_has(monkeypatch):
+    kernels = [spaces.event("kernel", 10 * n, 5, hlo_op="fusion", hlo_module="jit_f") for n in range(3000)]
+    monkeypatch.setattr(scanner, "_TASK_BYTES", 1)
+    [shard] = spaces.profile(spaces.plane("/device:GPU:0", {"Stream #1": kernels}))._shards
+    assert len(set(shard.space.event_stats["hlo_op"].bits.tolist())) == 1

@@ -185,7 +185,7 @@ def islands(starts: Array, ends: Array) -> tuple[Array, Array]:
     order = None if is_sorted(starts) else np.argsort(starts, kind="stable")
     if order is not None:
         starts, ends = starts[order], ends[order]
-    reach = np.maximum.accumulate(ends)
+    reach = ends if is_sorted(ends) else np.maximum.accumulate(ends)
     first = np.flatnonzero(np.append(True, starts[1:] > reach[:-1]))
     last = np.append(first[1:], len(starts)) - 1
     inner = np.flatnonzero(ends[last] < reach[last])

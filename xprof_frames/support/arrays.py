@@ -1,7 +1,8 @@
 """Small bridges between NumPy, Arrow and Polars, and the threads that array work runs on."""
 
+import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -148,7 +149,7 @@ def binary_array(data: Array, bounds: Array) -> Any:
 
 def binary_series(data: Array, bounds: Array) -> pl.Series:
     """`binary_array` as a Series. Arrow spares the copy, which pays for its import only if there is much."""
-    if len(bounds) > _FEW_STRINGS or len(data) > _FEW_BYTES:
+    if "pyarrow" in sys.modules or len(bounds) > _FEW_STRINGS or len(data) > _FEW_BYTES:
         return pl.Series(binary_array(data, bounds))
     whole = data.tobytes()
     return pl.Series([whole[start:stop] for start, stop in pairwise(bounds.tolist())], dtype=pl.Binary)
@@ -166,35 +167,28 @@ def number_distinct(*columns: Array) -> tuple[Array, Array]:
         return np.empty(0, np.int64), np.empty(0, np.int64)
     # Rows become keys into a table, as long as that is not much longer than the columns.
     most, keys, size = 4 * count + 1024, None, 1
-    for column, low, width in _narrowed(columns, most):
-        if width > most:
-            codes, width = _rank(column)
-        else:
-            codes = np.subtract(column, low, dtype=np.int64, casting="unsafe")
-        if keys is not None and size * width > INT64_MAX:
-            keys, size = _rank(keys)
-        keys, size = codes if keys is None else keys * width + codes, size * width
-    if keys is None:
-        return np.zeros(count, np.int64), np.zeros(1, np.int64)
-    if size > most:
-        keys, size = _rank(keys)
-    first = np.full(size, count, np.uint32)
-    np.minimum.at(first, keys, np.arange(count, dtype=np.uint32))
-    used = first < count
-    return keys if used.all() else (np.cumsum(used) - 1)[keys], first[used].astype(np.int64)
-
-
-def _narrowed(columns: Sequence[Array], most: int) -> Iterator[tuple[Array, Any, int]]:
-    """The columns that vary, with their least value and width. An id that packs two counts gives both."""
     for column in columns:
         if column.strides == (0,) or (low := column.min()) == (high := column.max()):
             continue
-        if (width := int(high) - int(low) + 1) > most and column.dtype == np.uint64:
-            halves = list(_narrowed([(column >> 32).astype(np.uint32), column.astype(np.uint32)], most))
-            if all(each[2] <= most for each in halves):
-                yield from halves
-                continue
-        yield column, low, width
+        if (width := int(high) - int(low) + 1) > most:
+            codes, width = _rank(column)
+        else:
+            codes = np.subtract(column, low, dtype=np.int64, casting="unsafe")
+        if keys is not None and size * width > most:
+            keys, size = _without_gaps(keys, size) if size <= most else _rank(keys)
+        keys, size = codes if keys is None else keys * width + codes, size * width
+    if keys is None:
+        return np.zeros(count, np.int64), np.zeros(1, np.int64)
+    keys, size = _without_gaps(keys, size) if size <= most else _rank(keys)
+    first = np.full(size, count, np.uint32)
+    np.minimum.at(first, keys, np.arange(count, dtype=np.uint32))
+    return keys, first.astype(np.int64)
+
+
+def _without_gaps(keys: Array, size: int) -> tuple[Array, int]:
+    used = np.zeros(size, bool)
+    used[keys] = True
+    return (keys, size) if used.all() else ((np.cumsum(used) - 1).take(keys), int(used.sum()))
 
 
 def _rank(column: Array) -> tuple[Array, int]:

@@ -23,7 +23,7 @@ from xprof_frames.formats.decoding import (
 from xprof_frames.formats.scanning import line_pieces
 from xprof_frames.formats.scanning.stat_arrays import SLOT, StatArrays
 from xprof_frames.formats.space import METADATA, Events, Kind, Space, Stats
-from xprof_frames.support.arrays import Array, binary_series, bounds_of, in_threads, nulls, take
+from xprof_frames.support.arrays import Array, binary_series, bounds_of, first_alike, in_threads, nulls, take
 from xprof_frames.support.errors import BadDataError
 from xprof_frames.support.limits import Limits
 from xprof_frames.support.local import LargeFile
@@ -270,7 +270,7 @@ class _Scanner:
 
         filled = in_threads(fill, range(len(tasks)))
         symbols = [_table(result[3], _SYMBOL_WIDTH) for result in filled]
-        meanings, texts, blobs, missing = self.resolve(data, np.concatenate(symbols))
+        meanings, texts, blobs, missing = self.resolve(data, symbols)
         meaning_of = np.split(meanings, bounds_of(np.array([len(each) for each in symbols]))[1:-1])
 
         def translate(task: int) -> None:
@@ -289,11 +289,12 @@ class _Scanner:
         check_stat_names(self.names_in_use, self.limits)
         return names
 
-    def resolve(self, data: _Data, symbols: Array) -> tuple[Array, pl.Series, pl.Series, Array]:
+    def resolve(self, data: _Data, of_tasks: list[Array]) -> tuple[Array, pl.Series, pl.Series, Array]:
         """Find what each symbol means: a row of the metadata, of the texts or of the blobs.
 
         Gives those rows, the texts, the blobs, and the (plane, id) of metadata that the file does not define.
         """
+        symbols = np.concatenate(of_tasks)
         meanings = np.zeros(len(symbols), np.int64)
         ids, strings, references, packed, binary = (
             np.flatnonzero(symbols[:, 0] == kind)
@@ -313,6 +314,9 @@ class _Scanner:
             texts.append(
                 pl.Series(list(map(self.decoder.unpack, _blobs(data, symbols[packed, 1:3]))), dtype=pl.String)
             )
-        meanings[np.concatenate([strings, references, packed])] = np.arange(sum(map(len, texts)))
+        pool = pl.concat(texts, rechunk=True)
+        # A text gets one number whichever tasks met it, or else each piece of a line would have its own ops.
+        numbers = first_alike(pool.to_frame("text")) if len(of_tasks) > 1 else np.arange(len(pool))
+        meanings[np.concatenate([strings, references, packed])] = numbers
         meanings[binary] = np.arange(len(binary))
-        return meanings, pl.concat(texts, rechunk=True), _blobs(data, symbols[binary, 1:3]), missing
+        return meanings, pool, _blobs(data, symbols[binary, 1:3]), missing

@@ -5,6 +5,7 @@ writes its share of a column right after that of the task before it. Two things 
 of a column that has only one, and the owners of a column that always comes right after another.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -88,10 +89,15 @@ class StatArrays:
         starts, totals = self._starts[0].tolist(), self._totals.tolist()
         rows = [slice(start, start + total) for start, total in zip(starts, totals, strict=True)]
 
+        most = max(totals, default=0)
+        constant = functools.cache(lambda bit: np.broadcast_to(np.uint8(bit.bit_length() - 1), most))
+
         def kinds_of(column: int) -> Array:
-            if self._is_mixed[column]:
-                return kinds[rows[column]]
-            return np.broadcast_to(np.uint8(int(self._kinds[column]).bit_length() - 1), totals[column])
+            return (
+                kinds[rows[column]]
+                if self._is_mixed[column]
+                else constant(int(self._kinds[column]))[: totals[column]]
+            )
 
         return {
             name: Stat(owners[rows[source]], kinds_of(column), bits[rows[column]], texts, blobs)
