@@ -51,6 +51,19 @@ def test_a_graph_has_the_instructions_of_its_twin(name):
     assert rows(ours.filter(activity="compute"), "name") == rows(truth.filter(activity="compute"), "name")
 
 
+def test_a_helper_kernel_that_changes_its_stats_gets_no_cost():
+    found = xf.example("h100_gpt")
+    is_late_fill = ON_GPU & pl.col("name").str.starts_with("Memset") & (pl.col("step") > 100)
+    changed = found.with_stat("tf_op", pl.when(is_late_fill).then(pl.lit("other")).otherwise("tf_op"))
+    assert changed.op_metrics()["flops"].sum() == found.op_metrics()["flops"].sum()
+
+
+@pytest.mark.slow
+def test_a_long_capture_has_the_flops_of_a_short_one_in_each_step():
+    long, short = (xf.read(h100(name)).op_metrics()["flops"].sum() for name in ("lm_long", "lm_base"))
+    assert long / 1500 == pytest.approx(short / 10)
+
+
 @pytest.mark.parametrize("name", ["lm_base_no_graphs", "lm_scan_no_graphs", "kernels"])
 @pytest.mark.parametrize("graph", ["a step", "a kernel"])
 @pytest.mark.slow

@@ -107,12 +107,15 @@ def places(shard: Shard, sites: pl.DataFrame, kernels: pl.DataFrame) -> pl.DataF
                 own["duration_ps"],
                 strict=True,
             )
-            rows += [(node, *place, first, time) for node, place, time in fitted if place and node in wanted]
-    placed = pl.DataFrame(rows, {**_PLACES, "example": pl.Int64, "duration_ps": pl.Int64}, orient="row")
+            rows += [(node, *place, first, time, node in wanted) for node, place, time in fitted if place]
+    further = {"example": pl.Int64, "duration_ps": pl.Int64, "is_wanted": pl.Boolean}
+    placed = pl.DataFrame(rows, {**_PLACES, **further}, orient="row")
     execution = "example", "instruction", pl.col("starts_execution").cum_sum().over("example", "instruction")
     is_longest = pl.int_range(pl.len()) == pl.col("duration_ps").arg_max()
     placed = placed.with_columns(execution=pl.struct(execution).rank("dense"))
-    return placed.select(*_PLACES, is_minor=~is_longest.over("execution"))
+    return placed.with_columns(is_minor=~is_longest.over("execution")).filter("is_wanted")[
+        [*_PLACES, "is_minor"]
+    ]
 
 
 def execution_ids(kernels: pl.DataFrame, placed: pl.DataFrame) -> tuple[Array, Array]:

@@ -270,7 +270,7 @@ def hand_down(shard: Shard, values: Array, marked: Array, *, with_frames: bool =
 
 def nearest_cause(shard: Shard, marked: Array) -> Array:
     """Per event, the nearest of the `marked` events among itself and what led to it, or -1."""
-    result = np.full(len(shard.space.events), -1)
+    result = np.full(len(shard.space.events), -1, np.int32 if len(shard.space.events) < 2**31 else np.int64)
     result[marked] = marked
     hand_down(shard, result, marked, with_frames=False)
     return result
