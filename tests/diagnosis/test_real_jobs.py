@@ -138,6 +138,12 @@ def test_the_same_events_cost_a_fast_host_less(tick_ns, slowdown):
     assert [slowdown in each for each in told["message"]] == ([True] if slowdown else [])
 
 
+def test_narrower_types_are_no_advice_for_kernels_that_are_as_short_as_kernels_get():
+    found = xf.read(h100("rnn_unrolled"))
+    assert found.ops.filter(side="device").collect()["duration_ps"].median() < 2 * 10**6
+    assert "wide_matmul" not in found.findings()["rule"]
+
+
 JOBS = """
 import gc, json, sys, time
 import jax, jax.numpy as jnp

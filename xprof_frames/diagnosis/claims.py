@@ -17,6 +17,7 @@ _LAYOUT_NAME = (
 )
 _LOW_PEAK_SHARE, _GOOD_PEAK_SHARE = 0.3, 0.6
 _KERNEL_PS = 2 * 10**6  # No op is faster, however little it does, as those of `decode_run_ahead` show.
+_FLOOR = _KERNEL_PS * pl.col("occurrences") / pl.col("whole_ps")
 # `rnn` has 400 turns of 12 µs, and `rnn_unrolled` 20 of 91 µs.
 _TINY_TURN_PS, _MANY_TURNS = 100 * 10**6, 50
 _OPTIMIZER_SHARE = 0.2  # of the op time. It is 5% in `lm_base`, and 25% in `lm_batch1`.
@@ -101,10 +102,9 @@ def _wide() -> tuple[pl.Expr, pl.Expr]:
         (2 * wide > all_products) & operands.is_null() & (pl.col("dtype") == "f32") & (_PHASE != "other")
     )
     is_wide = pl.when(is_tpu).then(is_product & (is_mixed | (speed < 0.5))).otherwise(is_product | is_traffic)
+    narrowed = _SHARE * pl.min_horizontal(0.5, pl.when(is_product).then(speed))
     # A CPU widens every product by itself.
-    return is_wide & (pl.col("core_type") != "CPU"), _SHARE * (
-        1 - pl.min_horizontal(0.5, pl.when(is_product).then(speed))
-    )
+    return is_wide & (pl.col("core_type") != "CPU"), (_SHARE - pl.max_horizontal(narrowed, _FLOOR)).clip(0)
 
 
 def _rules() -> dict[str, tuple[pl.Expr, pl.Expr]]:
@@ -118,7 +118,7 @@ def _rules() -> dict[str, tuple[pl.Expr, pl.Expr]]:
     is_layout = pl.col("category").is_in(_LAYOUT_CATEGORIES) | pl.col("family").str.contains(_LAYOUT_NAME)
     # Fused attention is as fast as attention gets, and far from the peak.
     is_rated = (least > 0) & ~pl.col("is_attention")
-    possible = pl.max_horizontal(least, _KERNEL_PS * pl.col("occurrences") / pl.col("whole_ps"))
+    possible = pl.max_horizontal(least, _FLOOR)
     of_family = (possible.filter(is_rated).sum() / _SHARE.filter(is_rated).sum()).over("run", "family")
     patterns = {name: (pl.col("pattern") == name, _of_pattern()) for name in search.PATTERNS}
     return {
