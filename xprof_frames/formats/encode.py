@@ -88,7 +88,7 @@ def flat(values: Encoded) -> Array:
 
 
 def grouped(values: Encoded, owners: Array, count: int) -> Encoded:
-    """Per owner, its rows end to end. Rows must be ordered by owner."""
+    """Per owner, its rows end to end. The rows must be in order of their owners."""
     bounds = _bounds(values)
     return binary_array(flat(values), bounds[bounds_of(np.bincount(owners, minlength=count))] - bounds[0])
 

@@ -1,6 +1,6 @@
 """Slices as Perfetto's protobuf trace format, encoded by the column."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
@@ -53,23 +53,29 @@ def place(lines: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
     return order, lanes
 
 
-def annotations(columns: Sequence[pl.Series]) -> Iterator[Encoded]:
-    for column in columns:
-        present = column.is_not_null().to_numpy()
-        if column.dtype == pl.String:
-            value = encode.text(_TEXT_VALUE, column)
-        elif column.dtype == pl.Float64:
-            value = encode.fixed64(_DOUBLE_VALUE, column.fill_null(0).to_numpy().view(np.uint64), present)
-        else:
-            value = encode.number(
-                _UINT_VALUE if column.dtype == pl.UInt64 else _INT_VALUE,
-                column.fill_null(0).to_numpy(),
-                present,
-            )
-        name = encode.gather(
-            encode.text(_ANNOTATION_NAME, pl.Series([None, column.name])), present.view(np.uint8)
-        )
-        yield encode.message(_ANNOTATIONS, name, value, present=present)
+def _annotation(column: pl.Series) -> Encoded:
+    if column.dtype == pl.String:
+        value = encode.text(_TEXT_VALUE, column)
+    elif column.dtype == pl.Float64:
+        value = encode.fixed64(_DOUBLE_VALUE, column.to_numpy().view(np.uint64))
+    else:
+        value = encode.number(_UINT_VALUE if column.dtype == pl.UInt64 else _INT_VALUE, column.to_numpy())
+    name = encode.gather(
+        encode.text(_ANNOTATION_NAME, pl.Series([column.name])), np.zeros(len(column), np.uint8)
+    )
+    return encode.message(_ANNOTATIONS, name, value)
+
+
+def annotations(columns: Sequence[pl.Series]) -> list[Encoded]:
+    """Per row, its values that are not null. Only those are encoded, since most events have few stats."""
+    if not (columns := [each for each in columns if each.count()]):
+        return []
+    owners = np.concatenate([each.is_not_null().arg_true().to_numpy() for each in columns])
+    values, order = (
+        encode.concatenate([_annotation(each.drop_nulls()) for each in columns]),
+        np.argsort(owners, kind="stable"),
+    )
+    return [encode.grouped(encode.gather(values, order), owners, len(columns[0]))]
 
 
 def flows(ids: Array, owners: Array, count: int) -> Encoded:
