@@ -313,7 +313,7 @@ def bounded():
 
 def noise():
     """Each capture is a process of its own, as two real runs would be."""
-    count = 21
+    count = 101
     with tempfile.TemporaryDirectory() as folder:
         for number in range(count):
             of_command(sys.executable, "-m", "tools.jax_programs", "mlp", f"{folder}/{number}")

@@ -2,6 +2,7 @@ import polars as pl
 import pytest
 
 import xprof_frames as xf
+from tests import spaces
 from tests.spaces import event, op, profile, real, rows, synthetic, threads, tpu
 from tools.synthetic_tpu import Job
 
@@ -179,3 +180,13 @@ def test_an_error_says_which_side_it_means():
         xf.diff(full, empty)
     with pytest.raises(xf.UsageError, match=r"^the base run '.*' has no ops"):
         xf.diff(empty, full, per="step")
+
+
+@pytest.mark.parametrize(("new_us", "is_significant"), [(18, False), (30, True)])
+def test_a_small_op_on_a_cpu_drifts_between_processes(new_us, is_significant):
+    def run(micros):
+        stats = {"hlo_op": "add", "hlo_module": "jit_f"}
+        ops = [spaces.event("add", n * 10**9, micros * 10**6, run_id=n, **stats) for n in range(6)]
+        return spaces.profile(spaces.threads(ops))
+
+    assert xf.diff(run(5), run(new_us))["is_significant"].to_list() == [is_significant]

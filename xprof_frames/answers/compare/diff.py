@@ -19,7 +19,8 @@ DIFF = Table(
     relative_change=real("That over the base: 0.1 is 10% slower."),
     is_significant=flag("Whether the change is beyond `noise_ps`; null with under three samples."),
     noise_ps=integer(
-        "Three standard deviations of the difference of two samples, and 2% of the base at least."
+        "Three standard deviations of the difference of two samples; at least 2% of the base, "
+        "and on a CPU 20 µs."
     ),
     impact_share=real("The change as a part of the base's whole op time. These add up to the total change."),
     status=text("`matched`, `added` or `removed`."),
@@ -45,6 +46,8 @@ GROUPS = (
 )
 # A significant change is so many standard deviations, and such a part of the base, in so many samples.
 _SPREADS, _LEAST_CHANGE, _LEAST_SAMPLES = 3, 0.02, 3
+# A CPU's op can take this much longer in every step of one process than of the next, as in the suite `noise`.
+_CPU_DRIFT_PS = 20 * 10**6
 
 
 def plan(by: str = "op", per: str | None = None, depth: int | None = None) -> Plan:
@@ -61,7 +64,10 @@ def _changes(pairs: pl.DataFrame) -> pl.DataFrame:
     change, weight = after - before, pl.coalesce("base_weight", "weight")
     spread = (pl.col("variance").fill_null(0) + pl.col("base_variance").fill_null(0)).sqrt()
     has_enough_samples = pl.min_horizontal("samples", "base_samples") >= _LEAST_SAMPLES
-    noise = pl.when(has_enough_samples).then(pl.max_horizontal(_SPREADS * spread, _LEAST_CHANGE * before))
+    drift = pl.when(pl.coalesce("core_type", "base_core_type") == "CPU").then(_CPU_DRIFT_PS)
+    noise = pl.when(has_enough_samples).then(
+        pl.max_horizontal(_SPREADS * spread, _LEAST_CHANGE * before, drift)
+    )
     describing = (name for name in ("name", "category", "scope", "core_type") if name in pairs.columns)
     return pairs.with_columns(pl.coalesce(name, f"base_{name}") for name in describing).with_columns(
         base_time_ps=before.round(),

@@ -48,7 +48,7 @@ def has_host_events(shard: Shard) -> pl.Expr:
 def _gaps(shard: Shard) -> pl.DataFrame:
     """The idle stretches of main cores, each with the `op` and the `module_run` that end it."""
     is_main = devices.devices(shard).select(pl.col("device").is_not_null() & ~pl.col("is_helper")).to_series()
-    idle = flagged(states.state(shard, "idle")[["device_key", *_SPAN]], "device_key", is_main.to_numpy())
+    idle = flagged(states.state(shard, "idle"), "device_key", is_main.to_numpy())
     gaps = idle.hstack(ops.starting_at(shard, idle["device_key"], idle["end_ps"]))
     # A gap that ends in lost time, or in a transfer, has no op after it.
     lead: pl.Expr = pl.when(pl.col("event_id").is_not_null()).then(pl.col("lead") - _END)

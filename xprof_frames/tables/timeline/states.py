@@ -64,26 +64,26 @@ def _compute(shard: Shard) -> pl.DataFrame:
         stretches = filtered(part, is_compute & ~has_children)
         if (loops := filtered(part, is_compute & has_children)).height:
             stretches = pl.concat([stretches, intervals.subtract(loops, moving, "device_key")[_STRETCH]])
-        return intervals.union(stretches, "device_key")
+        return intervals.union(stretches, "device_key")[_STRETCH]
 
     parts = in_threads(of_part, chunks(ops.timed(shard)))
-    return intervals.union(pl.concat(parts), "device_key") if len(parts) > 1 else parts[0]
+    return intervals.union(pl.concat(parts), "device_key")[_STRETCH] if len(parts) > 1 else parts[0]
 
 
 @per_filter
 def state(shard: Shard, name: str) -> pl.DataFrame:
     """The stretches of `compute`, `collective`, `copy`, `idle` or `lost` time, by device and start."""
     if name == "compute":
-        return _without_lost(shard, _compute(shard))
+        return _without_lost(shard, _compute(shard))[_STRETCH]
     if name == "lost":
         lost = losses.lost(shard).join(spans(shard), on="device_key", how="semi")
-        return intervals.union(lost, "device_key")
+        return intervals.union(lost, "device_key")[_STRETCH]
     left = _without_lost(shard, spans(shard)) if name == "idle" else under_way(shard, name)
     # Compute comes last, since it leaves by far the most pieces.
     for earlier in reversed(list(takewhile(name.__ne__, BUSY_PARTS))):
         if left.height:
             left = intervals.subtract(left, state(shard, earlier), "device_key")
-    return left
+    return left[_STRETCH]
 
 
 @per_filter

@@ -45,7 +45,9 @@ def module_run_rows(shard: Shard) -> pl.DataFrame:
 def state_rows(shard: Shard) -> pl.DataFrame:
     """The rows of `STATES`, by device and start."""
     parts = (
-        states.state(shard, name).with_columns(state=pl.lit(name))
+        states.state(shard, name).with_columns(
+            duration_ps=pl.col("end_ps") - pl.col("start_ps"), state=pl.lit(name)
+        )
         for name in (*states.BUSY_PARTS, "idle", "lost")
     )
     stretches = devices.labelled(shard, pl.concat(parts).sort("device_key", "start_ps"))
