@@ -110,6 +110,8 @@ def test_answers_on_two_dask_workers_equal_the_local_ones(dask_cluster, start, t
     monkeypatch.setattr(shard, "SHARD_SIZE", 1)  # only here: the cluster must take the shards as they come
     with Client(address) as client:
         client.wait_for_workers(2, timeout=90)
+        with pytest.raises(xf.UsageError, match="get_executor"):
+            xf.scan(store, executor=client)
         remote = xf.scan(store, executor=client.get_executor(pure=False))
         spaces.assert_same(remote, local, spaces.ANSWERS)
         assert remote.summary() == local.summary()

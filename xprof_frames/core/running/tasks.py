@@ -40,6 +40,8 @@ def expect_executor(executor: object) -> None:
     """Raise a UsageError for what is no executor, or one that forks."""
     if executor is not None and not hasattr(executor, "submit"):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
+    if hasattr(executor, "get_executor"):  # A client's own futures cannot be waited for with others.
+        raise UsageError("for a Dask client, pass executor=client.get_executor(pure=False)")
     try:
         forks = isinstance(executor, ProcessPoolExecutor) and executor.submit(_was_forked).result()
     except BrokenExecutor:  # its tasks will go elsewhere
