@@ -36,7 +36,7 @@ static void check_shortcuts(const Output *out, size_t symbol_count) {
     int64_t *own = malloc(8 * count);
     if (self_times(out->offsets, out->durations, count, own) == NESTED)
         for (size_t row = 0; row < count; row++) assert(own[row] >= 0 && own[row] <= out->durations[row]);
-    if (parents(out->offsets, out->durations, count, own))
+    if (parents(out->offsets, out->durations, count, own) == NESTED)
         for (size_t row = 0; row < count; row++) assert(own[row] >= -1 && own[row] < (int64_t)row);
     free(own);
     for (size_t size = symbol_count ? symbol_count - 1 : 0; size <= symbol_count; size++) {

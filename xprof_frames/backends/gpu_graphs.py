@@ -122,9 +122,8 @@ def execution_ids(kernels: pl.DataFrame, placed: pl.DataFrame) -> tuple[Array, A
     """The `row` and the `execution_id` of the kernels of instructions that launch several."""
     several = placed.filter((~pl.col("starts_execution")).any().over("instruction"))
     numbers, nodes = several["instruction"].rank("dense").to_numpy(), kernels["node"].to_numpy()
-    instructions = np.zeros(
-        nodes.max(initial=0) + 1, np.min_scalar_type(several.height)
-    )  # narrow ones sort faster
+    # Narrow numbers sort faster.
+    instructions = np.zeros(nodes.max(initial=0) + 1, np.min_scalar_type(several.height))
     opens = np.zeros(len(instructions), bool)
     instructions[several["node"]], opens[several["node"]] = numbers, several["starts_execution"]
     chosen = np.flatnonzero(instructions.take(nodes))

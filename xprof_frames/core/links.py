@@ -9,7 +9,17 @@ import polars as pl
 from xprof_frames.core import event_data, layout, roles, stat_columns
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.intervals import sweep
-from xprof_frames.support.arrays import Array, Rows, filtered, in_threads, ranges, run_starts, schema, subset
+from xprof_frames.support.arrays import (
+    Array,
+    Rows,
+    bins,
+    filtered,
+    in_threads,
+    ranges,
+    run_starts,
+    schema,
+    subset,
+)
 from xprof_frames.support.frames import computed
 
 KIND = pl.Enum(["launch", "context", "run", "order", "completion"])
@@ -163,7 +173,7 @@ def _launch_of(shard: Shard, rows: Array) -> Array:
     if not len(launches):
         return np.full(len(rows), -1)
     order = np.argsort(firsts)
-    before = order[np.searchsorted(firsts[order], rows, "right") - 1]
+    before = order[bins(firsts[order], rows)]
     return np.where((firsts[before] <= rows) & (rows < (firsts + counts)[before]), launches[before], -1)
 
 

@@ -22,9 +22,8 @@ from xprof_frames.diagnosis.evidence import (
 from xprof_frames.support.frames import computed
 from xprof_frames.support.units import shorten, time_text
 
-_USUAL_HOST_PS = (
-    10**9
-)  # A healthy loop's host may take this long per step, up to `LEAST_SHARE` of a short one.
+# A healthy loop's host may take this long per step, up to `LEAST_SHARE` of a short one.
+_USUAL_HOST_PS = 10**9
 _NEARLY_ALL = 0.9
 # A step may hold gaps between its programs, so its device time can be more than it was busy.
 _USUAL_BUSY = pl.min_horizontal("device_time_ps", (1 - pl.col("idle_share")) * pl.col("mean_step_time_ps"))

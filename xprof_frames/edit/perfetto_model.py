@@ -2,7 +2,6 @@
 
 import polars as pl
 
-from xprof_frames.core import event_data
 from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.support.arrays import Array
 from xprof_frames.support.frames import computed, having
@@ -41,9 +40,7 @@ def spans(shard: Shard) -> pl.DataFrame:
     """
     is_leaf = ops.ON_DEVICE & ~pl.col("is_container") & (pl.col("activity") == "compute")
     ran = ops.timed_where(shard, is_leaf, pl.col("phase"), pl.col("layer"))
-    starts = event_data.recorded_starts(shard, ran["event_id"]) + clocks.offsets(shard)["offset_ps"][
-        ran["device_key"]
-    ].fill_null(0)
+    starts = clocks.on_host(shard, ran["event_id"])["start_ps"]
     ran = having(
         ran,
         step_marks.step_column(shard, ran["event_id"]),

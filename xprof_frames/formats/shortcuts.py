@@ -24,7 +24,7 @@ def parents(starts: Array, ends: Array) -> Array | None:
     """What `sweep.parents` gives for intervals in nesting order; else None."""
     starts, ends = (np.ascontiguousarray(each, np.int64) for each in (starts, ends))
     out = np.empty_like(starts)
-    return out if _native.parents(starts, ends, out) else None
+    return out if _native.parents(starts, ends, out) == _NESTED else None
 
 
 def number_rows(rows: Array, size: int) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from xprof_frames.support.arrays import INT64_MAX, Array, bins, is_sorted, may_wrap, ranges
+from xprof_frames.support.arrays import INT64_MAX, Array, bins, is_sorted, may_wrap, ranges, sort_order
 
 
 def separate(groups: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
@@ -182,7 +182,7 @@ def islands(starts: Array, ends: Array) -> tuple[Array, Array]:
     """For each stretch that the intervals cover without a break, the rows that open and close it."""
     if not len(starts):
         return np.empty(0, np.int64), np.empty(0, np.int64)
-    order = None if is_sorted(starts) else np.argsort(starts, kind="stable")
+    order = sort_order(starts)
     if order is not None:
         starts, ends = starts[order], ends[order]
     reach = ends if is_sorted(ends) else np.maximum.accumulate(ends)

@@ -83,11 +83,7 @@ def _folded(sides: list[pl.DataFrame], by: str) -> list[pl.DataFrame]:
     # Its weights are stacked too, so elsewhere one op may do the work of several.
     counts = [dict(each["place"].value_counts().rows()) for each in sides]
     places |= {place for place in plain[0] & plain[1] if counts[0][place] != counts[1][place]}
-    is_folded = pl.col("place").is_in(places) | (
-        is_numbered & (pl.col("place") == "(none)") if by == "layer" else False
-    )
-    if by == "layer":
-        is_folded |= pl.col("place") == "(none)"
+    is_folded = pl.col("place").is_in(places | {"(none)"} if by == "layer" else places)
     mean = pl.col("mean")
     sums = {
         "mean": mean.sum(),

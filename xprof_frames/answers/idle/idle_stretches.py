@@ -70,6 +70,7 @@ def _gaps(shard: Shard) -> pl.DataFrame:
     return gaps.with_columns(is_callback=pl.col("is_in_program") & is_callback)
 
 
+@per_filter
 def _callbacks(shard: Shard) -> pl.DataFrame:
     calls = ops.timed_where(shard, IS_CALLBACK, pl.col("name"))
     return calls.select("device_key", start_ps="end_ps", subject="name").unique(["device_key", "start_ps"])
@@ -211,7 +212,7 @@ def _between_programs(shard: Shard, gaps: pl.DataFrame) -> pl.LazyFrame:
     )
 
 
-def within_programs(shard: Shard) -> pl.LazyFrame:
+def _within_programs(shard: Shard) -> pl.LazyFrame:
     """The gaps whose cause is `in_program`, with the `op` that ends each. A GPU's trace has millions."""
     return _gaps(shard).lazy().filter("is_in_program", ~pl.col("is_callback"))
 
@@ -243,7 +244,7 @@ def stretches(shard: Shard) -> pl.DataFrame:
     Each has a `cause`, a `subject`, the number of its `gap`, and the `op` and `step` that end that gap.
     `frame` is the subject's whole name, and a `detail` is `pytree`, `queue`, `save` or `stage`.
     """
-    inside = _placed(shard, computed(within_programs(shard))).lazy()
+    inside = _placed(shard, computed(_within_programs(shard))).lazy()
     return _numbered(explained(shard).lazy(), inside.with_columns(cause=pl.lit("in_program")))
 
 
@@ -257,7 +258,7 @@ def times(shard: Shard) -> pl.DataFrame:
         .lazy()
         .group_by("device_key", "cause", "subject", "frame", "detail", *keys, maintain_order=True)
         .agg(time),
-        within_programs(shard)
+        _within_programs(shard)
         .group_by("device_key", "op", maintain_order=True)
         .agg(time, cause=pl.lit("in_program")),
     ]

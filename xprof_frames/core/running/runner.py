@@ -62,9 +62,8 @@ class After(Plan):
 
     first: Plan
     then: Callable[[Any], Plan]
-    is_rare: bool = (
-        False  # whether the next plan seldom has queries, so that `first` should join the main pass
-    )
+    # Whether the next plan seldom has queries, so that `first` should join the main pass.
+    is_rare: bool = False
 
 
 def together(**plans: Plan | None) -> Plan:

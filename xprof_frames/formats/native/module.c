@@ -169,31 +169,23 @@ static PyObject *py_highway_hash(PyObject *module, PyObject *args) {
     return PyLong_FromUnsignedLongLong(hash);
 }
 
-static PyObject *py_self_times(PyObject *module, PyObject *args) {
-    Py_buffer starts, durations, out;
-    if (!PyArg_ParseTuple(args, "y*y*w*", &starts, &durations, &out)) return NULL;
-    size_t count = least((Py_ssize_t)least(starts.len, durations.len), out.len) / 8;
+/* Calls a function of nest.h on two columns and its output. */
+static PyObject *nested(PyObject *args, Nesting (*pass)(const int64_t *, const int64_t *, size_t, int64_t *)) {
+    Py_buffer starts, others, out;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &starts, &others, &out)) return NULL;
+    size_t count = least((Py_ssize_t)least(starts.len, others.len), out.len) / 8;
     PyThreadState *thread = PyEval_SaveThread();
-    Nesting found = self_times(starts.buf, durations.buf, count, out.buf);
+    Nesting found = pass(starts.buf, others.buf, count, out.buf);
     PyEval_RestoreThread(thread);
     PyBuffer_Release(&starts);
-    PyBuffer_Release(&durations);
+    PyBuffer_Release(&others);
     PyBuffer_Release(&out);
     return PyLong_FromLong(found);
 }
 
-static PyObject *py_parents(PyObject *module, PyObject *args) {
-    Py_buffer starts, ends, out;
-    if (!PyArg_ParseTuple(args, "y*y*w*", &starts, &ends, &out)) return NULL;
-    size_t count = least((Py_ssize_t)least(starts.len, ends.len), out.len) / 8;
-    PyThreadState *thread = PyEval_SaveThread();
-    bool ok = parents(starts.buf, ends.buf, count, out.buf);
-    PyEval_RestoreThread(thread);
-    PyBuffer_Release(&starts);
-    PyBuffer_Release(&ends);
-    PyBuffer_Release(&out);
-    return PyBool_FromLong(ok);
-}
+static PyObject *py_self_times(PyObject *module, PyObject *args) { return nested(args, self_times); }
+
+static PyObject *py_parents(PyObject *module, PyObject *args) { return nested(args, parents); }
 
 /* Releases the arguments of a function of tally.h, and gives None or its error. */
 static PyObject *none_or_error(bool ok, Py_buffer *arguments, int count) {

@@ -39,16 +39,16 @@ static Nesting self_times(const int64_t *starts, const int64_t *durations, size_
     return found;
 }
 
-/* Writes the nearest earlier row that contains each, or -1. False if the rows are not in that order. */
-static bool parents(const int64_t *starts, const int64_t *ends, size_t count, int64_t *out) {
+/* Writes the nearest earlier row that contains each, or -1. It declines rows that are out of order. */
+static Nesting parents(const int64_t *starts, const int64_t *ends, size_t count, int64_t *out) {
     for (size_t row = 0; row < count; row++) {
         if (row && starts[row] <= starts[row - 1] && (starts[row] < starts[row - 1] || ends[row] > ends[row - 1]))
-            return false;
+            return DECLINED;
         int64_t parent = (int64_t)row - 1;
         while (parent >= 0 && ends[parent] < ends[row]) parent = out[parent];
         out[row] = parent;
     }
-    return true;
+    return NESTED;
 }
 
 #endif

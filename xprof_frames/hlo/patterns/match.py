@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from xprof_frames.hlo import attention, products
 from xprof_frames.hlo.costs import CostModel, is_free
+from xprof_frames.hlo.schedule import CONTROL_FLOW
 from xprof_frames.hlo.syntax import flow
 from xprof_frames.hlo.syntax.module import Computation, Instruction
 from xprof_frames.hlo.syntax.shape import Shape
@@ -48,7 +49,7 @@ class Program:
         places: dict[Computation, Instruction | None] = {self.module.entry: None}
         for computation in reversed(self.module.callees_first):
             for each in computation.instructions if computation in places else ():
-                if each.opcode in ("while", "conditional", "call", "async-start"):
+                if each.opcode in (*CONTROL_FLOW, "async-start"):
                     places |= dict.fromkeys(
                         each.calls, each if each.opcode == "while" else places[computation]
                     )
@@ -60,7 +61,7 @@ class Program:
             each
             for body in self.bodies
             for each in body.instructions
-            if not is_free(each) and each.opcode not in ("while", "conditional", "call")
+            if not is_free(each) and each.opcode not in CONTROL_FLOW
         ]
 
     @cached_property

@@ -8,10 +8,8 @@ from xprof_frames.hlo.syntax import flow
 from xprof_frames.hlo.syntax.module import Instruction
 
 _GOOD_EFFICIENCY = 0.8  # of large, aligned products on an H100
-_GPU_BYTES, _TPU_LANES = (
-    16,
-    128,
-)  # the alignment that a GPU's fast kernels need, and the width of a TPU's tile
+_GPU_BYTES = 16  # the alignment that a GPU's fast kernels need
+_TPU_LANES = 128  # the width of a TPU's tile
 _PADDED_TO = 128
 NARROW = (
     "Cast weights and activations to bfloat16 where they are used, keep the f32 weights for the optimizer, "

@@ -26,11 +26,11 @@ from xprof_frames.support.arrays import (
     chunks,
     first_alike,
     flagged,
-    is_sorted,
     nullable,
     number_distinct,
     run_starts,
     saturate,
+    sort_order,
 )
 from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host.module_runs import SPAN
@@ -278,7 +278,7 @@ def starting_at(shard: Shard, device_keys: pl.Series, times: pl.Series) -> pl.Da
         )
         for begin, end in reversed(list(pairwise([*run_starts(own), len(own)]))):
             low, high = np.searchsorted(keys, own[begin]), np.searchsorted(keys, own[begin], "right")
-            order = None if is_sorted(starts[begin:end]) else np.argsort(starts[begin:end], kind="stable")
+            order = sort_order(starts[begin:end])
             places = np.searchsorted(starts[begin:end], wanted[low:high], sorter=order).clip(
                 0, end - begin - 1
             )
