@@ -22,7 +22,7 @@ def test_three_lines_tell_the_change_its_cause_and_its_mend():
     page = xf.explain_diff(xf.example("h100_gpt"), xf.example("h100_gpt_slower"), markdown=True)
     change, cause, mend = re.findall("^- (.*)", page, re.M)[:3]
     assert "25.7 ms to 57.6 ms" in change and "9.75 GB to 22.6 GB" in change
-    assert re.search(r"scores of 2048 by 2048.*`lm.py:37`.*cuDNN attention .* gave way to", cause)
+    assert re.search(r"scores of 2048 by 2048.*`lm.py:37`.*fused attention .* gave way to", cause)
     assert "dot_product_attention" in mend and len(page) < 2500
 
 

@@ -13,6 +13,9 @@ _COPY_TYPES = {f"memcpy{way.lower()}": f"Memcpy{way}" for way in ("HToD", "DToH"
 ON_SPARSE_CORE = pl.col("device").str.contains("SparseCore").fill_null(False)
 COPY_KERNEL = r"(?i)^(memcpy|Copy(Host|Device)To|__amd_rocclr_copy)"
 FILL_KERNEL = r"(?i)^(memset|__amd_rocclr_fill)"
+# How the targets of custom calls start that are fused attention, of cuDNN or of Transformer Engine.
+CUDNN_ATTENTION = "__cudnn$fmha"
+FUSED_ATTENTION = (CUDNN_ATTENTION, "te_fused_attn_forward", "te_fused_attn_backward")
 
 # A name comes before the shorter ones that it holds, so that the first match is the right one.
 OTHER, POINT_TO_POINT = "other", "send-recv"  # kinds of collectives, beside `COLLECTIVES`

@@ -7,7 +7,7 @@ import polars as pl
 
 from xprof_frames.answers.compare import diff_kinds, diff_matching
 from xprof_frames.answers.idle import overhead
-from xprof_frames.answers.timeline import completeness, step_kinds
+from xprof_frames.answers.timeline import completeness, step_kinds, steps
 from xprof_frames.core import stat_columns
 from xprof_frames.core.running.runner import PerShard, Plan, distinct, together
 from xprof_frames.core.shard import Shard
@@ -32,6 +32,7 @@ def _versions(shard: Shard) -> pl.DataFrame:
 def plan(unread: pl.DataFrame) -> Plan:
     return together(
         overview=overview.plan(unread),
+        steps=steps.per_run(),
         kinds=step_kinds.plan(),
         budget=budget.plan(),
         findings=findings.plan(unread),
@@ -101,7 +102,7 @@ def _lines(side: Side) -> pl.DataFrame:
     """The time per step at each of the user's lines, or of each family that has none, with its largest op."""
     share, file = pl.col("share"), pl.col("user_file")
     kernel = pl.col("kernels").list.first().str.replace_all(r"^void |[<(].*", "")
-    kernel = pl.when("is_attention").then(pl.lit("cuDNN attention")).otherwise(kernel)
+    kernel = pl.when("is_attention").then(pl.lit("fused attention")).otherwise(kernel)
     layer = pl.col("layer").str.replace_all(r"\d+(/|$)", "*$1")
     ops = side["ops"].with_columns(
         op=pl.concat_str(

@@ -4,9 +4,9 @@ import json
 import re
 from typing import NamedTuple
 
+from xprof_frames.core.names import CUDNN_ATTENTION, FUSED_ATTENTION
 from xprof_frames.hlo.syntax.module import Instruction
 
-_ENGINE_CALLS, _CUDNN_CALLS = ("te_fused_attn_forward", "te_fused_attn_backward"), "__cudnn$fmha"
 _INTEGER_ATTRIBUTE = re.compile(rb"(\w+) = (-?\d+) : [su]?i\d+")
 # Transformer Engine's numbers for its masks.
 _CAUSAL_FROM_FIRST_KEY, _CAUSAL_TO_LAST_KEY = (2, 3), (4, 5)
@@ -18,14 +18,14 @@ class Flops(NamedTuple):
 
 
 def is_attention(instruction: Instruction) -> bool:
-    return instruction.proto.custom_call_target.startswith((*_ENGINE_CALLS, _CUDNN_CALLS))
+    return instruction.proto.custom_call_target.startswith(FUSED_ATTENTION)
 
 
 def flops(call: Instruction, config: bytes) -> Flops | None:
     """The FLOPs of a call; None if its configuration lacks a size, or only the data has the lengths."""
     target = call.proto.custom_call_target
     try:
-        sizes = _of_cudnn(call, config) if target.startswith(_CUDNN_CALLS) else _of_engine(config)
+        sizes = _of_cudnn(call, config) if target.startswith(CUDNN_ATTENTION) else _of_engine(config)
     except (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError):
         return None
     if sizes is None or min(sizes) < 0:

@@ -4,6 +4,7 @@ import polars as pl
 
 from xprof_frames.answers.costs import roofline
 from xprof_frames.backends.base.hardware import MEMORY_PEAKS
+from xprof_frames.core.names import FUSED_ATTENTION
 from xprof_frames.core.running.runner import PerShard, Plan, summed
 from xprof_frames.core.shard import Shard
 from xprof_frames.hlo.terms import IS_CALLBACK
@@ -25,6 +26,9 @@ _LEAST = {
     "flops_ps": _FLOPS / _PEAK,
     "bytes_ps": pl.max_horizontal(pl.col(memory) / pl.col(peak) for memory, peak in MEMORY_PEAKS.items()),
 }
+_IS_ATTENTION = pl.any_horizontal(
+    pl.col("long_name").str.contains(f'custom_call_target="{each}', literal=True) for each in FUSED_ATTENTION
+).fill_null(False)
 _SUMS = [
     pl.col("occurrences", "self_time_ps").sum(),
     *map(sum_or_null, ["flops", *_LEAST]),
@@ -44,7 +48,7 @@ def _of_shard(shard: Shard) -> pl.DataFrame:
                 for name, each in _LEAST.items()
             },
             is_callback=IS_CALLBACK,
-            is_attention=pl.col("long_name").str.contains("__cudnn$fmha", literal=True).fill_null(False),
+            is_attention=_IS_ATTENTION,
             kernels=pl.concat_list("kernel"),
         )
         .sort("self_time_ps", descending=True, maintain_order=True)  # An op's main kernel comes first.
