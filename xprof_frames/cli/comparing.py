@@ -8,11 +8,10 @@ import polars as pl
 
 from xprof_frames import api
 from xprof_frames.answers.compare import diff_kinds
-from xprof_frames.answers.timeline import step_kinds, steps
 from xprof_frames.backends.base.backend import is_helper
 from xprof_frames.cli import output
 from xprof_frames.cli.opening import open_profile
-from xprof_frames.core.running.runner import run, together
+from xprof_frames.core.running.runner import run
 from xprof_frames.diagnosis import changes, screen
 from xprof_frames.profile import Profile
 from xprof_frames.support import markdown
@@ -60,14 +59,13 @@ def _compare_peaks(base: Profile, new: Profile, options: Namespace) -> _Compared
     return _Compared(*rows, growth, f"{sentence}, in {where}{rest if opposed >= 0.1 * abs(change) else ''}")
 
 
-def _compare_times(base: Profile, new: Profile, options: Namespace) -> _Compared:
+def _compare_times(base: Profile, new: Profile, sides: list[changes.Side], options: Namespace) -> _Compared:
     rows = api.diff(base, new, options.by, per=options.per, depth=options.depth)
     of_ops = api.diff(base, new) if options.by == "cause" else rows
     per, growth = of_ops["per"][0], _op_growth(of_ops)
     if per == "step" or options.per or options.gate == "step-time":
-        plan = together(kinds=step_kinds.plan(), run=steps.per_run())
-        old, now = (run(each._shards, plan) for each in (base, new))
-        growth |= diff_kinds.growth((old["kinds"], now["kinds"]), (old["run"], now["run"]))
+        old, now = sides
+        growth |= diff_kinds.growth((old["kinds"], now["kinds"]), (old["steps"], now["steps"]))
     if not (gated := [value for name, value in growth.items() if name.startswith(_GATED[options.gate])]):
         raise UsageError("--gate step-time needs two steady steps in a row in both runs; see `steps`")
     parts = [f"per {per}: " + ", ".join(f"{name} {value:+.1%}" for name, value in growth.items())]
@@ -121,8 +119,11 @@ def compare(options: Namespace) -> bool:
         raise UsageError("give BASE and NEW, or one source with --base-run and --run")
     base = open_profile(options, sources[:1], options.base_run)
     new = open_profile(options, sources[1:], example="synthetic_tpu_slower")
-    compared = (_compare_peaks if options.metric == "peak_bytes" else _compare_times)(base, new, options)
     sides = [run(each._shards, each._side_of_diff()) for each in (base, new)]
+    if options.metric == "peak_bytes":
+        compared = _compare_peaks(base, new, options)
+    else:
+        compared = _compare_times(base, new, sides, options)
     verdict = _verdict(compared, changes.obstacles(*sides), options.fail_above)
     _show(compared, changes.explained(*sides), verdict, options)
     output.note(verdict["text"])
