@@ -51,7 +51,7 @@ PLOTS_OF_RULES = {
     "undonated": ["donatable"],
     "lost_data": ["timeline"],
 }
-_STALLED = 1.25  # A step of this many medians is drawn too, if a finding is about some steps.
+_STALLED = 1.25  # A step of this many medians stands out.
 _Answers = dict[str, Any]  # the results of `_plans`
 
 
@@ -179,7 +179,7 @@ def _findings(
 
 
 def _steps(profile: Profile, answers: _Answers) -> dict[str, list[str]]:
-    """The step of median length, and the longest if a finding is about only some."""
+    """The step of median length, and the longest if it stands out in a run that waits for its host."""
     steps = answers["steps"].drop_nulls("period_ps").join(answers["devices"], on=described.DEVICE, how="semi")
     steady = steps.filter("is_steady").sort("period_ps", "host", "device", "step")
     if not steady.height:
@@ -188,14 +188,10 @@ def _steps(profile: Profile, answers: _Answers) -> dict[str, list[str]]:
     late = steady.join(answers["late"].filter("is_straggler").head(1), on=described.DEVICE, how="semi")
     own = late if late.height else steady
     chosen = {"A typical step": own.row(own.height // 2, named=True)}
-    is_about_some = pl.col("message").str.contains("only in some steps|at different times") | (
-        pl.col("rule") == "recompilation"
-    )
-    longest = steps.sort("period_ps", "idle_ps").row(-1, named=True)
-    if (
-        answers["findings"].filter(is_about_some).height
-        and longest["period_ps"] > _STALLED * chosen["A typical step"]["period_ps"]
-    ):
+    # A step that compiles counts as warm-up if it comes first.
+    rules = set(answers["findings"]["rule"]) & set(host_rules.RULES)
+    longest = (steps if "recompilation" in rules else steady).sort("period_ps", "idle_ps").row(-1, named=True)
+    if rules and longest["period_ps"] > _STALLED * chosen["A typical step"]["period_ps"]:
         chosen["A slow step"] = longest
     return {title: [page.picture(step_chart.step_timeline(profile, step))] for title, step in chosen.items()}
 
