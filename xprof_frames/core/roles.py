@@ -69,13 +69,13 @@ ROLES = [*_PATTERNS, "function", "annotation"]
 ROLE = pl.Enum(ROLES)
 
 _NAME = pl.col("name")
-_FILE, _FUNCTION = _NAME.str.extract(_FRAME, 1), _NAME.str.extract(_FRAME, 2)
+FILE, _FUNCTION = _NAME.str.extract(_FRAME, 1), _NAME.str.extract(_FRAME, 2)
 _IS_UNNAMED = _FUNCTION.str.contains("^(__|<)")
 _IS_OWN = ~(
-    _FILE.is_in([*sys.stdlib_module_names, *_LIBRARY_FILES.split()])
-    | (_FILE.str.contains("^(_|<frozen )") & (_FILE != "__main__"))
+    FILE.is_in([*sys.stdlib_module_names, *_LIBRARY_FILES.split()])
+    | (FILE.str.contains("^(_|<frozen )") & (FILE != "__main__"))
     # Code from a string is a script of the user's, or a method that a dataclass wrote.
-    | (_FILE.str.starts_with("<") & _IS_UNNAMED)
+    | (FILE.str.starts_with("<") & _IS_UNNAMED)
 )
 _ROLE = pl.coalesce(
     *(pl.when(_NAME.str.contains(pattern)).then(pl.lit(role)) for role, pattern in _PATTERNS.items()),
@@ -84,7 +84,7 @@ _ROLE = pl.coalesce(
 ).cast(ROLE)
 # The name to show a person: `load` of the frame `$train.py:7 load`, and `step` of `PjitFunction(step)`.
 LABEL = pl.coalesce(
-    pl.when(_IS_UNNAMED).then(_FILE + ".py " + _FUNCTION),
+    pl.when(_IS_UNNAMED).then(FILE + ".py " + _FUNCTION),
     _FUNCTION,
     _NAME.str.extract(r"^\w+Function\((.*)\)$"),
     _NAME.str.replace(r"^\$(\w+) (\w+)$", "$1.$2"),

@@ -3,12 +3,13 @@
 import polars as pl
 
 from xprof_frames import intervals
-from xprof_frames.core import layout, stat_columns
+from xprof_frames.core import layout, names, roles, stat_columns
 from xprof_frames.core.shard import Shard, remembered
-from xprof_frames.support.frames import computed
+from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host import clocks, host_events, module_runs
 from xprof_frames.tables.host.host_events import WAITS
 from xprof_frames.tables.host.pairing import LATENCY_PS
+from xprof_frames.tables.ops import ops
 from xprof_frames.tables.steps import step_annotations
 
 _START, _END, _ROLE = pl.col("start_ps"), pl.col("end_ps"), pl.col("role")
@@ -258,19 +259,43 @@ def _fillers(shard: Shard, waits: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def _is_installed(shard: Shard, events: pl.DataFrame) -> pl.Expr:
+    """Whether each event is a frame of a file that the stacks of its host's ops show only in packages.
+
+    The Python tracer records a file's name without its folder, while a stack has the whole path.
+    """
+    if not (events["role"] == "function").any():
+        return pl.lit(False)
+    path = pl.col("source_stack")
+    installed = (
+        ops.facts(shard.whole, "host_key", "source_stack")
+        .lazy()
+        .unique()
+        .with_columns(path.str.extract_all(r"(?m)^.+\.py"))
+        .explode("source_stack")
+        .group_by("host_key", file=path.str.extract(r"([^/\\]+)\.py$"))
+        .agg(is_installed=path.str.contains(names.LIBRARY).all())
+    )
+    frames = having(events[["host_key"]], shard.space.metadata["name"][events["entry"]]).lazy()
+    joined = frames.select("host_key", file=roles.FILE).join(
+        installed, on=["host_key", "file"], how="left", maintain_order="left"
+    )
+    return pl.lit(computed(joined)["is_installed"]).fill_null(False)
+
+
 def subjects(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
     """The code that touches these gaps, by `line`. Where several cover a moment, the first is named.
 
     First comes what fills a queue. Then the outermost code that launches nothing: an annotation, a function
-    with a name, one without, a sleep or a save. Then the innermost code around a launch, and a tf.data
-    iterator. Code that launches nothing and holds a save has that as its `detail`.
+    with a name, one without, a sleep or a save. Then the innermost code around a launch, the user's before
+    a package's, and a tf.data iterator. Code that launches nothing and holds a save has that as its `detail`.
     """
     events = _events(shard).filter(pl.col("line").is_in(gaps["line"].unique().to_list()))
     named = events.filter((_IS_OWN & ~pl.col("is_step")) | _ROLE.is_in(["iterator", "sleep", "save"]))
     named = intervals.covered(named, gaps, "line").filter(pl.col("covered_ps") > 0)
 
-    def covered_by(*roles: str, is_start: bool = False) -> pl.Expr:
-        others = events.filter(_ROLE.is_in(roles))
+    def covered_by(*wanted: str, is_start: bool = False) -> pl.Expr:
+        others = events.filter(_ROLE.is_in(wanted))
         others = others.with_columns(end_ps=_START + 1) if is_start else others
         return pl.lit(intervals.covered(named, others, "line")["covered_ps"])
 
@@ -283,9 +308,9 @@ def subjects(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
     launches = covered_by("call", is_start=True) > 0
     rank = (
         pl.when(role="iterator")
-        .then(5)
+        .then(6)
         .when(launches)
-        .then(4)
+        .then(4 + _is_installed(shard, named))
         .when(role="annotation")
         .then(0)
         .when(role="function")

@@ -100,7 +100,7 @@ def _with_launches(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
         .sort("at")
     )
     joined = (
-        gaps.hstack(known)
+        gaps.hstack([*known, *ops.facts(shard, "activity")[gaps["op"]]])
         .lazy()
         .with_columns(function=pairing.bare_name(pl.col("module")), at=pl.coalesce("launch_ps", "end_ps"))
         .sort("at")
@@ -109,11 +109,13 @@ def _with_launches(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
         joined = joined.join_asof(latest, on="at", by=by, suffix=suffix, check_sortedness=False)
     # Where the clocks may be apart, only a link can tell that the program was launched already.
     is_placed = pl.col("offset_ps").is_not_null() | pl.col("launch_ps").is_not_null()
+    # A copy outside any program is what the thread asks for now, and no call has queued it.
+    is_queued = is_placed & (pl.col("module_run").is_not_null() | pl.col("activity").ne_missing("copy"))
     return computed(
         joined.join(host_activity.main_lines(shard).lazy(), on="host_key", how="left", suffix="_main").select(
             *("gap", "device_key", "host_key", *_SPAN),
             line=pl.coalesce("line", "line_named", "line_any", "line_main", -1),
-            returned_ps=pl.when(is_placed).then(
+            returned_ps=pl.when(is_queued).then(
                 pl.coalesce("call_end_ps", "end_ps_named", "end_ps_any", "launch_ps")
             ),
         )
