@@ -89,6 +89,8 @@ def test_a_server_shows_its_kinds_and_leads_with_bandwidth():
         ("lm_callback", "host_callback", "at lm.py:62", 34.9 - 25.9),
         ("lm_checkpoint", "host_sync", "Save asynchronously", 41.7 - 25.9),
         ("lm_garbage_collection", "garbage_collection", "gc.freeze", None),
+        ("lm_eager_optimizer", "launch_bound", "apply_update, at lm.py:70", 65.1 - 25.9),
+        ("kernels", "host_sync", "in run, at kernels.py:62", None),  # np.asarray of 268 MB in each step
         ("decode_stream", "host_sync", "stream", None),
         ("ode", "launch_bound", "its test goes to the host each turn", None),
         ("rnn", "launch_bound", "rnn.py:12, has 400 turns", 6.2 - 3.0),
@@ -136,6 +138,26 @@ def test_the_same_events_cost_a_fast_host_less(tick_ns, slowdown):
     ]
     told = spaces.profile(spaces.threads(calls, ran)).diagnostics.filter(kind="profiler_overhead").collect()
     assert [slowdown in each for each in told["message"]] == ([True] if slowdown else [])
+
+
+def test_fused_attention_of_any_library_is_not_held_against_the_peak():
+    found = xf.read(shared("profiles/rocm_jax_fused_attention.xplane.pb"))
+    assert not found.findings()["subject"].str.contains("te_fused_attn").any()
+    parts = found.budget()["part"]
+    assert "recompute" in parts and "wasted_flops" not in parts  # its backward pass repeats the scores
+
+
+@pytest.mark.parametrize(
+    ("path", "is_told"),
+    [
+        ("h100/lm_base", True),
+        ("h100/rnn", False),  # a thousandth of the memory
+        ("h100/kernels", False),  # its largest program is one of nineteen
+        ("profiles/tpu_v6e_4chips.xplane.pb", False),  # its arguments lie in the host's memory
+    ],
+)
+def test_the_batch_that_fills_the_device_is_told_only_where_it_means_something(path, is_told):
+    assert ("times the batch" in xf.read(shared(path)).summary()) == is_told
 
 
 def test_narrower_types_are_no_advice_for_kernels_that_are_as_short_as_kernels_get():

@@ -44,6 +44,7 @@ _STEP_SOURCES = {
     "module": "the pattern of programs",
     "while": "the turns of a loop",
 }
+_FAR_FROM_FULL = 100  # times the batch
 _NOTABLE_SHARE, _NOTABLE_SKEW = 0.01, 0.1
 _Figures = dict[str, Any]  # a row of `overview`
 
@@ -127,7 +128,7 @@ def _budget_lines(parts: pl.DataFrame) -> Lines:
         yield "Opportunity", f"{time_text(each):>8}  {label}{where}"
 
 
-def _memory_lines(run: _Figures, programs: pl.DataFrame) -> Lines:
+def _memory_lines(run: _Figures, programs: pl.DataFrame, ops: pl.DataFrame) -> Lines:
     if run["peak_bytes"] is None:
         return
     peak = bytes_text(run["peak_bytes"])
@@ -136,17 +137,19 @@ def _memory_lines(run: _Figures, programs: pl.DataFrame) -> Lines:
         parts[0] += f", {run['memory_share']:.0%} of the device"
     for program in programs.iter_rows(named=True):
         name = shorten(program["module"] or "unnamed", 30)
-        needed, arguments = bytes_text(program["peak_bytes"]), bytes_text(program["argument_bytes"])
+        needed, given = bytes_text(program["peak_bytes"]), program["argument_bytes"]
+        arguments = f"{bytes_text(given)} of arguments" if given else "no arguments on the device"
         if needed == peak:
-            parts.append(f"{name} has {arguments} of arguments")
+            parts.append(f"{name} has {arguments}")
         else:
-            parts.append(f"largest program: {name}, {needed} with {arguments} of arguments")
-        if program["batch_bytes"] and program["argument_bytes"] and run["memory_share"]:
-            room = run["peak_bytes"] * (1 / run["memory_share"] - 1)
-            factor = max(1 + room / program["batch_bytes"], 0)
-            parts.append(
-                f"{f'{factor:.1f}' if factor < 100 else 'over 100'} times the batch would fill the device"
-            )
+            parts.append(f"largest program: {name}, {needed} with {arguments}")
+        # The first dimension of a side program's argument is no batch, and a far limit is not worth a word.
+        times = ops["self_time_ps"]
+        is_main = times.filter(ops["program_id"] == program["program_id"]).sum() >= times.sum() / 10
+        if is_main and given and program["batch_bytes"] and run["memory_share"]:
+            factor = 1 + run["peak_bytes"] * (1 / run["memory_share"] - 1) / program["batch_bytes"]
+            if factor < _FAR_FROM_FULL:
+                parts.append(f"{max(factor, 0):.1f} times the batch would fill the device")
     yield "Memory", "; ".join(parts)
 
 
@@ -211,7 +214,7 @@ def _of_run(answers: dict[str, pl.DataFrame], tokens: float | None) -> Lines:
         yield "Trace", "the filter leaves no events"
     elif not run["events"] and answers["largest_program"].height:
         yield "Trace", "none: these are compiled programs; see peak_memory, buffers and hlo"
-        yield from _memory_lines(run, answers["largest_program"])
+        yield from _memory_lines(run, answers["largest_program"], answers["ops"])
     else:
         yield from _trace_lines(run, answers, tokens)
     yield from (("Findings", line) for line in _finding_lines(run, answers["findings"]))
@@ -235,7 +238,7 @@ def _trace_lines(run: _Figures, answers: dict[str, pl.DataFrame], tokens: float 
     yield from _kind_lines(answers["kinds"])
     yield from _time_lines(run)
     yield from _budget_lines(answers["budget"])
-    yield from _memory_lines(run, answers["largest_program"])
+    yield from _memory_lines(run, answers["largest_program"], answers["ops"])
     yield from _op_lines(answers["ops"], answers["devices"])
 
 
