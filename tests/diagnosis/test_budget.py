@@ -1,12 +1,14 @@
 """The budget, `explain`, and whether another batch fits."""
 
+from itertools import accumulate
+
 import polars as pl
 import pytest
 
 import xprof_frames as xf
 from tests import models
 from tests.diagnosis.test_findings import MS, device_loop, host_loop, loading, product
-from tests.spaces import every_profile, h100, ignore_warnings, needs_new_jax, rows
+from tests.spaces import event, every_profile, h100, ignore_warnings, needs_new_jax, op, profile, rows, tpu
 from xprof_frames import cli
 
 
@@ -37,6 +39,25 @@ def test_an_op_of_20_ms_by_arithmetic(costs, expected):
 def test_with_no_peak_the_ops_are_one_part():
     expected = {"unknown_cost": 50, "idle_input": 49.89, "idle_dispatch": 0.1, "idle_transfer": 0.01}
     assert parts(xf.read(host_loop(50, loading))) == pytest.approx(expected)
+
+
+def test_a_warm_up_step_in_mid_run_is_no_idle_time():
+    """The first evaluation is slow. The device is never idle, and the steady steps take 100 ps each."""
+    names = ["train"] * 4 + ["evaluate", "train", "train"] * 3
+    lengths = [100] * 4 + [900] + [100] * 8
+    steps = list(zip(names, accumulate(lengths, initial=0), lengths, strict=False))
+    lines = {
+        "Steps": [event(str(number), *span) for number, (_, *span) in enumerate(steps)],
+        "XLA Modules": [
+            event(f"jit_{name}({len(name)})", start + offset, length // 2)
+            for name, start, length in steps
+            for offset in (0, length // 2)
+        ],
+    }
+    found = profile(tpu(*(op(name, *span, program=len(name)) for name, *span in steps), lines=lines))
+    assert found.steps().filter("is_warmup")["step"].to_list() == [4]
+    assert rows(found.overview(), "total_time_ps", "idle_share") == [(1200, 0)]
+    assert rows(found.budget(), "part", "time_ps") == [("unknown_cost", 100)]
 
 
 @ignore_warnings

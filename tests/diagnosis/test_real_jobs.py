@@ -120,10 +120,12 @@ def test_the_profilers_cost_is_told_where_it_matters():
     for name, facts in json.loads(shared("h100/facts.json").read_text()).items():
         if facts.get("untraced_step_ms") and facts.get("traced_step_ms"):
             slowdown = facts["traced_step_ms"] / facts["untraced_step_ms"]
+            found = xf.read(h100(name))
+            is_told = "profiler_overhead" in found.diagnostics.collect()["kind"]
+            assert is_told == ("\nProfiler " in found.summary()), name
             if not 1.05 <= slowdown <= 1.35:
-                found, judged = xf.read(h100(name)), judged + 1
-                is_told = "profiler_overhead" in found.diagnostics.collect()["kind"]
-                assert is_told == ("\nProfiler " in found.summary()) == (slowdown > 1.35), name
+                judged += 1
+                assert is_told == (slowdown > 1.35), name
     assert judged > 20
 
 

@@ -126,6 +126,11 @@ class Shard:
         return having(frame, *self.names[["run", "host"]][keys])
 
 
+def unfiltered(shard: Shard) -> Shard:
+    """`Shard.whole`, as a view for `runner.through`."""
+    return shard.whole
+
+
 def per_filter(
     derive: Callable[Concatenate[Shard, _Arguments], _Result],
 ) -> Callable[Concatenate[Shard, _Arguments], _Result]:

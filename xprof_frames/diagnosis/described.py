@@ -3,16 +3,18 @@
 Every `share` in this folder is a part of that time, summed over the devices that stand for the run.
 """
 
+from collections.abc import Callable
+
 import polars as pl
 
-from xprof_frames.answers.communication import copy_sizes
+from xprof_frames.answers.communication import copy_sizes, meetings, stragglers
 from xprof_frames.answers.costs import op_costs
 from xprof_frames.answers.costs.op_costs import OP
 from xprof_frames.answers.idle import idle_stretches, overhead
 from xprof_frames.answers.timeline import overlap, steps
 from xprof_frames.backends.base.backend import is_helper
 from xprof_frames.core import devices as device_keys
-from xprof_frames.core.running.runner import After, Combined, PerShard, Plan, summed, through
+from xprof_frames.core.running.runner import After, Combined, Fold, PerShard, Plan, stacked, summed, through
 from xprof_frames.core.shard import Shard
 from xprof_frames.support.frames import computed
 from xprof_frames.tables.ops import ops, transfers
@@ -33,27 +35,49 @@ def _looping(of_steps: pl.DataFrame) -> frozenset[str]:
     return frozenset(of_steps.filter(HAS_STEADY_LOOP)["run"])
 
 
-def described(plan: Plan) -> Plan:
-    """The plan, on the steady steps of each run that has a loop, and on all of any other run."""
-
-    def on_steady_steps(looping: frozenset[str]) -> Plan:
-        viewed: Plan = through(steady.View(looping), plan) if looping else plan
-        return viewed
-
-    return After(Combined(_looping, steps.per_run()), on_steady_steps)
+def _given_loops(then: Callable[[frozenset[str]], Plan]) -> Plan:
+    """The plan for the runs that have a steady loop."""
+    return After(Combined(_looping, steps.per_run()), then)
 
 
-def _idle_times(shard: Shard) -> pl.DataFrame:
+def summed_up(plan: Plan) -> Plan:
+    """A plan of sums over events, on the described ones."""
+    return _given_loops(lambda looping: through(steady.View(looping), plan))
+
+
+def _steady_rows(rows: pl.DataFrame, windows: pl.DataFrame, looping: frozenset[str]) -> pl.DataFrame:
+    unsteady = windows.filter(~pl.col("is_steady"), pl.col("run").is_in(looping))
+    return rows.join(unsteady, on=[*DEVICE, "step"], how="anti", maintain_order="left")
+
+
+def steady_rows(plan: Plan) -> Plan:
+    """The plan's rows, without those whose device and `step` are not described."""
+    return Combined(_steady_rows, plan, PerShard(step_windows.in_brief), Combined(_looping, steps.per_run()))
+
+
+def late() -> Plan:
+    return stragglers.among(steady_rows(meetings.plan()), steady_rows(stragglers.step_ends()))
+
+
+def _times(shard: Shard, looping: frozenset[str]) -> pl.DataFrame:
+    return overlap.within(shard, steady.periods(shard, looping))
+
+
+def _idle_times(shard: Shard, looping: frozenset[str]) -> pl.DataFrame:
     """Idle time between programs by the `step` that ends it, and within them by the op that does."""
-    times = idle_stretches.times(shard).with_columns(_TIME.cast(pl.Float64))
+    times = idle_stretches.times(shard, steady.periods(shard, looping)).cast({"time_ps": pl.Float64})
     named = times.hstack(ops.facts(shard, "program_id", "name")[times["op"]])
     return device_keys.labelled(shard, named).drop("op", "device_key", "host_key")
+
+
+def _per_shard(query: Callable[[Shard, frozenset[str]], pl.DataFrame], fold: Fold = stacked) -> Plan:
+    return _given_loops(lambda looping: PerShard(query, (looping,), fold))
 
 
 def _devices(
     times: pl.DataFrame, idle: pl.DataFrame, of_steps: pl.DataFrame, windows: pl.DataFrame
 ) -> pl.DataFrame:
-    """The ops of n steps span n - 1 gaps. The last gap is added, as a `stretch` of the others."""
+    """The trace may lack the gap after the last step. That gap is added, as a `stretch` of the others."""
     period, own = pl.col("period_ps").cast(pl.Float64), pl.coalesce("device_time_ps", "duration_ps")
     stepping = (
         windows.lazy()
@@ -76,7 +100,6 @@ def _devices(
         .with_columns(
             pl.col("total_time_ps", "idle_ps") + missing,
             stretch=1 + missing / pl.col("gaps_ps"),
-            added=missing / _TOTAL,
         )
         .with_columns(whole_ps=_TOTAL.sum().over("run"))
         .sort(DEVICE)
@@ -85,7 +108,7 @@ def _devices(
 
 def devices() -> Plan:
     """The `TIMES` of each device that has steps or is busy, and `whole_ps`: the time of all of them."""
-    times, idle = described(PerShard(overlap.of_devices)), described(PerShard(_idle_times))
+    times, idle = _per_shard(_times), _per_shard(_idle_times)
     return Combined(_devices, times, idle, steps.per_run(), PerShard(step_windows.in_brief))
 
 
@@ -94,7 +117,9 @@ def _idle(times: pl.DataFrame, counted: pl.DataFrame) -> pl.DataFrame:
     return computed(
         times.lazy()
         .join(
-            counted.lazy().select(*DEVICE, "stretch", "added", "whole_ps"), on=DEVICE, maintain_order="left"
+            counted.lazy().select(*DEVICE, "stretch", "total_time_ps", "whole_ps"),
+            on=DEVICE,
+            maintain_order="left",
         )
         .with_columns(share=_TIME * stretch / pl.col("whole_ps"))
         .drop("time_ps", "stretch")
@@ -103,17 +128,17 @@ def _idle(times: pl.DataFrame, counted: pl.DataFrame) -> pl.DataFrame:
 
 def idle() -> Plan:
     """The `share` of idle time by device, `cause`, `subject`, `detail`, and step or op."""
-    return Combined(_idle, described(PerShard(_idle_times)), devices())
+    return Combined(_idle, _per_shard(_idle_times), devices())
 
 
 def _without_overhead(times: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
-    share, cost = pl.col("share"), pl.col("cost_ps") * (1 + pl.col("added")) / pl.col("whole_ps")
+    share, cost = pl.col("share"), pl.col("cost_share") * _TOTAL / pl.col("whole_ps")
     rank = pl.when(overhead.IS_SLOWED).then(pl.col("cause").replace_strict(overhead.ORDER, default=None))
     of_causes = (
         times.lazy()
         .with_columns(rank=rank)
         .drop_nulls("rank")
-        .group_by(*DEVICE, "cause", "rank", "added", "whole_ps")
+        .group_by(*DEVICE, "cause", "rank", "total_time_ps", "whole_ps")
         .agg(share.sum())
         .join(costs.lazy(), on=["run", "host"])
         .sort("rank")
@@ -127,9 +152,13 @@ def _without_overhead(times: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
     return computed(pl.concat([split.with_columns(share * (1 - part)), traced]).drop("part"))
 
 
+def tracing_costs() -> Plan:
+    return summed_up(PerShard(overhead.costs))
+
+
 def untraced_idle() -> Plan:
     """`idle`, in which the profiler's own cost has the cause `profiler`, where that is notable."""
-    return Combined(_without_overhead, idle(), described(PerShard(overhead.costs)))
+    return Combined(_without_overhead, idle(), tracing_costs())
 
 
 _MOVED = [
@@ -138,16 +167,15 @@ _MOVED = [
 ]
 
 
-def _exposed(shard: Shard) -> pl.DataFrame:
+def _exposed(shard: Shard, looping: frozenset[str]) -> pl.DataFrame:
     """The exposed time and the bytes of each collective and copy."""
     if not transfers.moving_ops(shard, False).height:
         sums = dict.fromkeys(["exposed_ps", "moved_bytes", "transfers"], pl.Float64)
         texts = dict.fromkeys(["name", "kind", "direction"], pl.String)
         moves = pl.DataFrame(schema={"run": pl.String, "program_id": pl.UInt64, **texts, **sums})
     else:
-        moves = device_keys.labelled(shard, copy_sizes.sized(shard, False), "is_helper").filter(
-            ~pl.col("is_helper")
-        )
+        moves = steady.View(looping)(shard).visible(copy_sizes.sized(shard, False))
+        moves = device_keys.labelled(shard, moves, "is_helper").filter(~pl.col("is_helper"))
         moves = moves.with_columns(
             pl.col("exposed_ps").cast(pl.Float64),
             moved_bytes=pl.col("payload_bytes").cast(pl.Float64),
@@ -181,5 +209,5 @@ def _op_shares(costs: pl.DataFrame, exposed: pl.DataFrame, counted: pl.DataFrame
 
 def op_shares() -> Plan:
     """The rows of `op_costs` on main cores, each with its `share`: of a transfer, the exposed part."""
-    exposed = described(PerShard(_exposed, (), summed(*OP, sums=_MOVED)))
-    return Combined(_op_shares, described(op_costs.plan()), exposed, devices())
+    exposed = _per_shard(_exposed, summed(*OP, sums=_MOVED))
+    return Combined(_op_shares, summed_up(op_costs.plan()), exposed, devices())

@@ -9,8 +9,9 @@ from xprof_frames.core import checks, lazy
 from xprof_frames.core.checks import DIAGNOSTICS
 from xprof_frames.core.host import by_run
 from xprof_frames.core.layout import BACKENDS
-from xprof_frames.core.running.runner import Combined, PerShard, Plan, run
-from xprof_frames.core.shard import Shard, Shards
+from xprof_frames.core.running.runner import After, Combined, PerShard, Plan, run, through
+from xprof_frames.core.shard import Shard, Shards, unfiltered
+from xprof_frames.diagnosis import described
 from xprof_frames.formats.space import Problem
 from xprof_frames.hlo import programs
 from xprof_frames.support.arrays import INT64_MAX
@@ -31,8 +32,6 @@ def _of_shard(shard: Shard, saturated: tuple[tuple[str, str], ...]) -> pl.DataFr
     for backend in BACKENDS.values():
         for key, problem in backend.problems(shard):
             of_programs[key].append(problem)
-    for key, problem in overhead.problems(shard.whole):
-        of_programs[key].append(problem)
     rows = []
     for key, host in enumerate(shard.hosts):
         problems = [*checks.problems(host), *of_programs[key]]
@@ -44,13 +43,43 @@ def _of_shard(shard: Shard, saturated: tuple[tuple[str, str], ...]) -> pl.DataFr
     )
 
 
+def _slowed(idle: pl.DataFrame, files: pl.DataFrame) -> pl.DataFrame:
+    """A diagnostic for each host whose devices the profiler held back notably."""
+    once = pl.col("device").is_first_distinct()
+    share = pl.sum("share") * pl.first("whole_ps") / pl.col("total_time_ps").filter(once).sum()
+    of_hosts = idle.filter(cause="profiler").group_by("run", "host").agg(share=share)
+    hosts = files.join(of_hosts, on=["run", "host"], maintain_order="left")
+    advice = "time it by the wall clock too"
+    rows = [
+        (*host, "warning", "profiler_overhead", f"{overhead.slowdown(part)}; {advice}", 1)
+        for *host, part in hosts.filter(pl.col("share").is_between(overhead.NOTABLE_SHARE, 1, "left")).rows()
+    ]
+    return pl.DataFrame(rows, _COLUMNS, orient="row")
+
+
+def _files(shard: Shard) -> pl.DataFrame:
+    return shard.names.select(
+        "run", "host", file=pl.Series([host.file for host in shard.hosts], dtype=pl.String)
+    )
+
+
+def _overhead(costs: pl.DataFrame) -> Plan | None:
+    is_possible = (costs["cost_share"] >= overhead.NOTABLE_SHARE).any()
+    return Combined(_slowed, described.untraced_idle(), PerShard(_files)) if is_possible else None
+
+
+def _diagnostics(problems: pl.DataFrame, slowed: pl.DataFrame | None) -> pl.DataFrame:
+    return DIAGNOSTICS.conform(problems if slowed is None else pl.concat([problems, slowed]))
+
+
 def plan(shards: Shards) -> Plan:
     # A sum over a whole run is reported once, under the run's last host.
     runs = by_run(shards.hosts).items()
     saturated = tuple(
         (name, hosts[-1].name) for name, hosts in runs if sum(map(checks.total_duration, hosts)) > INT64_MAX
     )
-    return Combined(DIAGNOSTICS.conform, PerShard(_of_shard, (saturated,)))
+    slowed = through(unfiltered, After(described.tracing_costs(), _overhead, is_rare=True))
+    return Combined(_diagnostics, PerShard(_of_shard, (saturated,)), slowed)
 
 
 def table(shards: Shards, unread: pl.DataFrame) -> pl.LazyFrame:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from xprof_frames.answers.communication import offloads, stragglers
+from xprof_frames.answers.communication import offloads
 from xprof_frames.answers.memory import largest_program
 from xprof_frames.answers.timeline import compilations, completeness
 from xprof_frames.core import devices
@@ -48,9 +48,7 @@ def _spans(shard: Shard) -> pl.DataFrame:
 def _offloads() -> Plan:
     def if_waited_for(counted: pl.DataFrame) -> Plan:
         waits = counted.filter(pl.sum("offload_wait_ps").over("run") >= LEAST_SHARE * pl.col("whole_ps"))
-        return (
-            described.described(offloads.ANSWER.plan()) if waits.height else Combined(offloads.OFFLOADS.empty)
-        )
+        return offloads.ANSWER.plan() if waits.height else Combined(offloads.OFFLOADS.empty)
 
     return After(described.devices(), if_waited_for, is_rare=True)
 
@@ -61,9 +59,9 @@ _INPUTS: dict[str, Callable[[], Plan]] = {
     "devices": described.devices,
     "ops": claims.plan,
     "waits": waiting.plan,
-    "late": lambda: described.described(stragglers.plan()),
-    "offloaded": _offloads,
+    "late": described.late,
     # These cover the whole trace.
+    "offloaded": _offloads,
     "patterns": claims.patterns,
     "spans": lambda: PerShard(_spans),
     "compiled": compilations.plan,

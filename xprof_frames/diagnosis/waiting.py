@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from xprof_frames.answers.communication import meetings, stragglers
+from xprof_frames.answers.communication import meetings
 from xprof_frames.answers.costs.op_costs import OP
 from xprof_frames.core.running.runner import Combined, PerShard, Plan
 from xprof_frames.core.shard import Shard
@@ -108,6 +108,6 @@ def _waits(
 
 def plan() -> Plan:
     """The `share` of idle time by host, `rule`, `cause`, `subject` and `detail`, with `waiting`."""
-    late, met = (described.described(each.plan()) for each in (stragglers, meetings))
+    late, met = described.late(), described.steady_rows(meetings.plan())
     idle, devices = described.untraced_idle(), described.devices()
     return Combined(_waits, idle, devices, claims.plan(), late, met, PerShard(filtered_hosts))

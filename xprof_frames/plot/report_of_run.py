@@ -65,13 +65,13 @@ def _plans(profile: Profile, unread: pl.DataFrame) -> dict[str, Plan]:
             name: answer_named(name).plan()
             for name in ("runs", "budget", "steps", "memory_timeline", "peak_memory")
         },
-        **{name: described.described(answer_named(name).plan()) for name in ("collectives", "copies")},
+        **{name: described.summed_up(answer_named(name).plan()) for name in ("collectives", "copies")},
         "summary": summary.plan_of_one_run(unread),
         "overview": overview.plan(unread),
         "findings": findings.plan(unread),
         "diagnostics": diagnostics.plan(profile._shards),
         "idle": described.untraced_idle(),
-        "roofline": described.described(answer_named("roofline").plan(["family", "category", "activity"])),
+        "roofline": described.summed_up(answer_named("roofline").plan(["family", "category", "activity"])),
         "timeline": answer_named("timeline").plan(bins=_TIMELINE_BINS),
         "buffers": largest_program.parts(["kind", "layer", "argument", "name", "could_donate", "user_line"]),
         "allocators": PerShard(memory.device_peaks),

@@ -229,10 +229,19 @@ def _stragglers(met: pl.DataFrame, windows: pl.DataFrame, by: str, on: str | Non
     )
 
 
+def step_ends() -> Plan:
+    return steps.of_main_cores(_windows)
+
+
+def among(met: Plan, ends: Plan, by: str = "device", on: str | None = None) -> Plan:
+    """The table, from some rows of `meetings.plan` and of `step_ends`."""
+    return Combined(_stragglers, met, ends, by, on)
+
+
 def plan(by: str = "device", on: str | None = None) -> Plan:
     require("by", by, ["device", "host"])
     require("on", on or "steps", ["collectives", "steps"])
-    return Combined(_stragglers, meetings.plan(), steps.of_main_cores(_windows), by, on)
+    return among(meetings.plan(), step_ends(), by, on)
 
 
 ANSWER = Answer(

@@ -250,18 +250,18 @@ def stretches(shard: Shard) -> pl.DataFrame:
     return _numbered(explained(shard).lazy(), inside.with_columns(cause=pl.lit("in_program")))
 
 
-@per_filter
-def times(shard: Shard) -> pl.DataFrame:
-    """The `time_ps` of `stretches`: between programs by their `step`, and within them by their `op`."""
-    is_between, time = pl.col("cause") != "callback", (_END - _START).sum().alias("time_ps")
+def times(shard: Shard, windows: pl.DataFrame) -> pl.DataFrame:
+    """The `time_ps` of `stretches` in these windows: between programs by `step`, and within them by `op`."""
+    is_between, time = pl.col("cause") != "callback", pl.sum("covered_ps").alias("time_ps")
     keys = [pl.when(is_between).then("step"), pl.when(~is_between).then("op")]
+    between, inside = (
+        intervals.covered(each, windows, "device_key").lazy().filter(pl.col("covered_ps") > 0)
+        for each in (explained(shard), computed(_within_programs(shard).select("device_key", *_SPAN, "op")))
+    )
     sums = [
-        explained(shard)
-        .lazy()
-        .group_by("device_key", "cause", "subject", "frame", "detail", *keys, maintain_order=True)
-        .agg(time),
-        _within_programs(shard)
-        .group_by("device_key", "op", maintain_order=True)
-        .agg(time, cause=pl.lit("in_program")),
+        between.group_by("device_key", "cause", "subject", "frame", "detail", *keys, maintain_order=True).agg(
+            time
+        ),
+        inside.group_by("device_key", "op", maintain_order=True).agg(time, cause=pl.lit("in_program")),
     ]
     return computed(pl.concat(sums, how="diagonal"))

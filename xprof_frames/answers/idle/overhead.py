@@ -2,15 +2,12 @@
 
 import polars as pl
 
-from xprof_frames.answers.idle import idle_stretches
 from xprof_frames.core import devices, event_data, layout
-from xprof_frames.core.shard import Shard, per_filter
-from xprof_frames.formats.space import Problem
+from xprof_frames.core.shard import Shard
 from xprof_frames.support.frames import computed
 from xprof_frames.tables.host import clocks, host_events
 from xprof_frames.tables.host.module_runs import SPAN
 from xprof_frames.tables.ops import ops
-from xprof_frames.tables.timeline import states
 
 # What recording one event costs the host, as fitted to the captures in docs/benchmarks.md. Hosts differ
 # threefold, and a thread's tick, the shortest time between two of its events, tells how fast one is.
@@ -24,9 +21,8 @@ IS_SLOWED = pl.col("cause").is_in(list(ORDER)) & (
 )
 
 
-@per_filter
-def _costs(shard: Shard) -> pl.DataFrame:
-    """Per host, the `cost_ps` of recording its kernels and its busiest launching thread."""
+def costs(shard: Shard) -> pl.DataFrame:
+    """Per host, the `cost_share` of its ops' span that recording its kernels and its busiest thread took."""
     lines = host_events.calls(shard)["line"].unique().sort().to_numpy()
     rows = shard.kept_of(shard.space.rows_of(lines))
     # What the host did before its first op, or after its last, held up none of them.
@@ -76,52 +72,10 @@ def _costs(shard: Shard) -> pl.DataFrame:
         .group_by("host_key")
         .agg(pl.max("cost_ps"))
     )
-    return computed(pl.concat([threads, kernels]).group_by("host_key").sum())
-
-
-def costs(shard: Shard) -> pl.DataFrame:
-    return shard.names.join(_costs(shard), on="host_key").select("run", "host", "cost_ps")
-
-
-def _of_devices(shard: Shard) -> pl.DataFrame:
-    """Per main core, the `overhead_ps` in its `total_time_ps`: the cost of tracing, if it idled that long."""
-    idle = devices.described(shard, idle_stretches.times(shard), "device").lazy().filter(IS_SLOWED)
-    return computed(
-        states.spans_of_main_cores(shard)
-        .lazy()
-        .join(
-            idle.group_by("device_key").agg(idle_ps=pl.sum("time_ps")),
-            on="device_key",
-        )
-        .join(_costs(shard).lazy(), on="host_key")
-        .select(
-            "run",
-            "host",
-            "device",
-            "host_key",
-            total_time_ps="duration_ps",
-            overhead_ps=pl.min_horizontal("cost_ps", "idle_ps"),
-        )
-    )
+    both = pl.concat([threads, kernels]).group_by("host_key").sum()
+    share = pl.col("cost_ps") / (pl.col("end_ps") - pl.col("start_ps"))
+    return computed(spans.lazy().join(both, on="host_key").select("run", "host", cost_share=share))
 
 
 def slowdown(share: float) -> str:
     return f"the profiler slowed it about {1 / (1 - share):.1f} times"
-
-
-def problems(shard: Shard) -> list[tuple[int, Problem]]:
-    """A diagnostic for each host whose devices the profiler held back notably, by `host_key`."""
-    share = pl.sum("overhead_ps") / pl.sum("total_time_ps")
-    spans = devices.described(shard, ops.extents(shard), "host_key").join(_costs(shard), on="host_key")
-    if spans.filter(pl.col("cost_ps") >= NOTABLE_SHARE * (pl.col("end_ps") - pl.col("start_ps"))).is_empty():
-        return []
-    hosts = (
-        _of_devices(shard)
-        .group_by("host_key")
-        .agg(share=share)
-        .filter(pl.col("share").is_between(NOTABLE_SHARE, 1, "left"))
-    )
-    return [
-        (host, Problem("warning", "profiler_overhead", f"{slowdown(part)}; time it by the wall clock too"))
-        for host, part in hosts.rows()
-    ]

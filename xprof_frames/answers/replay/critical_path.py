@@ -15,7 +15,7 @@ from xprof_frames.core import devices, names
 from xprof_frames.core.running.answer import DEPTH, Answer, Flag
 from xprof_frames.core.running.runner import After, Combined, PerShard, Plan, through
 from xprof_frames.core.schema import Table, conform, flag, integer, shared, text
-from xprof_frames.core.shard import Shard
+from xprof_frames.core.shard import Shard, unfiltered
 from xprof_frames.support.arrays import exact_sum
 from xprof_frames.tables.host import module_runs
 from xprof_frames.tables.ops import ops
@@ -117,7 +117,7 @@ def _path(edges: pl.DataFrame, windows: pl.DataFrame, programs: pl.DataFrame) ->
 
 def _stretches() -> Plan:
     return Combined(
-        _path, dependencies.plan(), steps.of_main_cores(), through(dependencies.whole, PerShard(_programs))
+        _path, dependencies.plan(), steps.of_main_cores(), through(unfiltered, PerShard(_programs))
     )
 
 
@@ -198,7 +198,7 @@ def plan(by: str | Sequence[str] | None = None, depth: int | None = None) -> Pla
         is_steady = pl.col("is_steady").fill_null(False)
         counted = path if "step" in keys else path.filter(is_steady | ~is_steady.any().over("run"))
         of_ops = tuple(key for key in keys if key not in _OF_PATH)
-        times = through(dependencies.whole, PerShard(_shared_out, (_Path(counted), of_ops)))
+        times = through(unfiltered, PerShard(_shared_out, (_Path(counted), of_ops)))
         return Combined(_grouped, times, keys, depth)
 
     return After(_stretches(), shared_out)

@@ -16,14 +16,12 @@ _NO_HOSTS = Shard.of()
 _START, _END = pl.col("start_ps"), pl.col("end_ps")
 
 
-def whole(shard: Shard) -> Shard:
-    """The view that the model needs: what a filter removed still held up the rest."""
-    return shard.whole
-
-
 @dataclass(frozen=True)
 class _Modelled:
-    """A view like `whole`, which is empty if it has no host of these runs. None stands for all runs."""
+    """A view with no filter, since what a filter removed still held up the rest.
+
+    It is empty if it has no host of these runs. None stands for all runs.
+    """
 
     runs: frozenset[str] | None
 

@@ -5,9 +5,10 @@ import polars as pl
 from xprof_frames import intervals
 from xprof_frames.core import devices
 from xprof_frames.core.running.answer import Answer
-from xprof_frames.core.running.runner import Combined, PerShard
+from xprof_frames.core.running.runner import PerShard
 from xprof_frames.core.schema import Table, integer
 from xprof_frames.core.shard import Shard
+from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.timeline import states
 from xprof_frames.tables.timeline.offload_waits import OFFLOAD_WAIT, offload_wait
 from xprof_frames.tables.timeline.states import PARTS
@@ -31,20 +32,32 @@ OVERLAP = Table(
 )
 
 
-def of_devices(shard: Shard) -> pl.DataFrame:
-    """The columns of `OVERLAP` for each device, and whether it `is_helper`."""
-    times = devices.labelled(shard, states.split(shard, states.spans(shard)), "is_helper")
-    times = times.with_columns(offload_wait(shard, times))
-    for activity in ("collective", "copy"):
-        time = intervals.covered(times, states.under_way(shard, activity), "device_key")["covered_ps"]
-        hidden = time - times[f"exposed_{activity}_ps"]
-        times = times.with_columns(time.alias(f"{activity}_ps"), hidden.alias(f"hidden_{activity}_ps"))
-    return times.filter(pl.col("device").is_not_null()).rename({"duration_ps": "total_time_ps"})
+def within(shard: Shard, windows: pl.DataFrame) -> pl.DataFrame:
+    """The columns of `OVERLAP` for these windows of each device, and whether it `is_helper`."""
+    under_way = {
+        f"{each}_ps": intervals.covered(windows, states.under_way(shard, each), "device_key")["covered_ps"]
+        for each in ("collective", "copy")
+    }
+    times = having(states.split(shard, windows), offload_wait(shard, windows), **under_way)
+    sums = computed(
+        times.lazy()
+        .group_by("device_key", maintain_order=True)
+        .agg(pl.sum(*PARTS, *under_way, "offload_wait_ps"))
+        .with_columns(
+            total_time_ps=pl.sum_horizontal(*PARTS),
+            **{f"hidden_{each}": pl.col(each) - pl.col(f"exposed_{each}") for each in under_way},
+        )
+    )
+    return devices.labelled(shard, sums, "is_helper").drop_nulls("device")
+
+
+def _overlap(shard: Shard) -> pl.DataFrame:
+    return OVERLAP.conform(within(shard, states.spans(shard)))
 
 
 ANSWER = Answer(
     table=OVERLAP,
-    plan=lambda: Combined(OVERLAP.conform, PerShard(of_devices)),
+    plan=lambda: PerShard(_overlap),
     shown="device total_time_ps compute_ps hidden_collective_ps exposed_collective_ps hidden_copy_ps "
     "exposed_copy_ps idle_ps offload_wait_ps",
     shown_rows=None,

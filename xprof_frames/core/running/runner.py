@@ -17,6 +17,7 @@ from xprof_frames.support.progress import Progress
 
 _IN_FLIGHT = 256  # tasks that an executor is given at once
 _UNFOLDED = 4  # results of one query that may wait to be folded
+Fold = Callable[[Sequence[Any]], Any]
 
 
 class Plan:
@@ -43,7 +44,7 @@ class PerShard(Plan):
 
     query: Callable[..., Any]
     arguments: tuple[Any, ...] = ()
-    fold: Callable[[Sequence[Any]], Any] = stacked
+    fold: Fold = stacked
 
 
 class Combined(Plan):
@@ -61,7 +62,7 @@ class After(Plan):
     """The plan `then(result of first)`. It takes a further pass, unless a store has `first` cached."""
 
     first: Plan
-    then: Callable[[Any], Plan]
+    then: Callable[[Any], Plan | None]
     # Whether the next plan seldom has queries, so that `first` should join the main pass.
     is_rare: bool = False
 
@@ -90,7 +91,7 @@ def _on_view(shard: Shard, view: Callable[[Shard], Shard], query: Callable[..., 
     return query(view(shard), *arguments)
 
 
-def summed(*keys: str, sums: Sequence[pl.Expr] = ()) -> Callable[[Sequence[pl.DataFrame]], pl.DataFrame]:
+def summed(*keys: str, sums: Sequence[pl.Expr] = ()) -> Fold:
     """A `fold` that adds up rows with equal keys, by these aggregates or else by plain sums."""
     return lambda parts: stacked(parts).group_by(keys, maintain_order=True).agg(sums or pl.all().sum())
 

@@ -1,4 +1,4 @@
-"""Limiting hosts to their steady steps."""
+"""The steady steps: as stretches of each device's time, and as a mask over events."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -6,15 +6,45 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from xprof_frames.core import layout
+from xprof_frames import intervals
+from xprof_frames.core import devices, layout
 from xprof_frames.core.host import Host, Memory
 from xprof_frames.core.shard import Shard, per_filter, remembered
 from xprof_frames.support.arrays import Array, Rows, in_threads, run_starts, subset
+from xprof_frames.support.frames import computed
 from xprof_frames.tables.host.module_runs import SPAN
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.steps import step_marks
 from xprof_frames.tables.steps.step_annotations import NO_STEP, as_step_column
-from xprof_frames.tables.timeline import step_windows
+from xprof_frames.tables.timeline import states, step_windows
+
+
+def _of_steady_steps(steps: pl.DataFrame) -> pl.DataFrame:
+    """The steps that are steady on all main cores of their host."""
+    is_steady = (step_windows.IS_STEADY | pl.col("is_helper")).all().over("host_key", "step")
+    return steps.filter(is_steady, ~pl.col("is_helper"))
+
+
+@per_filter
+def periods(shard: Shard, runs: frozenset[str]) -> pl.DataFrame:
+    """Each device's time in the steady steps of these runs, with their gaps, and all of it in other runs.
+
+    A device with no steps takes the time from its host's first steady step to the end of the last.
+    """
+    spans = states.spans(shard)
+    if not runs:
+        return spans
+    end = pl.col("start_ps") + pl.coalesce("period_ps", "duration_ps")
+    steps = _of_steady_steps(step_windows.windows(shard)).with_columns(end_ps=end).lazy()
+    cores, is_looping = devices.labelled(shard, spans).lazy(), pl.col("run").is_in(runs)
+    stepless = cores.join(steps, on="device_key", how="anti").select("run", "host_key", "device_key")
+    parts = [
+        cores.filter(~is_looping),
+        steps.filter(is_looping),
+        stepless.filter(is_looping).join(steps.group_by("host_key").agg(SPAN), on="host_key"),
+    ]
+    own = computed(pl.concat(each.select("device_key", "start_ps", "end_ps") for each in parts))
+    return intervals.intersect(own, spans, "device_key")
 
 
 def _runs(shard: Shard, rows: Rows) -> pl.DataFrame:
@@ -36,9 +66,7 @@ def _runs(shard: Shard, rows: Rows) -> pl.DataFrame:
 @remembered
 def _is_steady(shard: Shard) -> Array:
     """Per event, whether its step is steady on all of its host's devices, or it lies among such steps."""
-    steps = step_windows.windows(shard).filter(~pl.col("is_helper"))
-    steady = steps.filter(step_windows.IS_STEADY.all().over("host_key", "step"))
-    steady = steady.select("host_key", "step", is_steady=True).unique()
+    steady = _of_steady_steps(step_windows.windows(shard)).select("host_key", "step", is_steady=True).unique()
     lines = layout.lines(shard).select("host_key", "plane_row")
     if not (batches := shard.space.batches(np.arange(lines.height))):
         return np.empty(0, bool)
@@ -88,19 +116,13 @@ def _loses_no_op(shard: Shard) -> bool:
 
 @dataclass(frozen=True)
 class View:
-    """Gives a shard in which these runs, or all, have only their steady steps. Derived frames are kept."""
+    """Gives a shard whose sums over events count, of these runs, only the steady steps."""
 
-    runs: frozenset[str] | None = None
+    runs: frozenset[str]
 
     def __call__(self, shard: Shard) -> Shard:
-        present = frozenset(host.run for host in shard.hosts)
-        runs = present if self.runs is None else present & self.runs
-        if not runs:
-            return shard
-        if _loses_no_op(shard):  # Then all that was derived still holds.
+        runs = self.runs.intersection(host.run for host in shard.hosts)
+        if not runs or _loses_no_op(shard):
             return shard
         kept, memory = _filtered(shard, runs)
         return replace(shard, hosts=kept, is_filtered=True, filtered_memory=memory)
-
-
-view = View()
