@@ -227,6 +227,11 @@ def test_clocks_that_differ_by_a_step_change_no_number():
     assert found.steps()["step"].to_list() == list(range(8)) * 2
 
 
+def test_replicas_that_run_at_their_own_pace_keep_their_numbers():
+    steps = xf.read(shared("job_cases/independent_replicas")).steps()
+    assert steps.group_by("host").agg(pl.min("step"))["step"].to_list() == [0] * 4
+
+
 def test_a_step_is_warm_up_on_all_hosts_or_none(opened):
     early, late = chip(loop([5000, 100, 100, 100])), chip(loop([100] * 4), start=4900)
     found = opened([space(early, hostnames=["a"]), space(late, hostnames=["b"])])

@@ -9,12 +9,13 @@ from xprof_frames.core.host import by_run
 from xprof_frames.core.running.runner import Combined, PerShard, Plan, run
 from xprof_frames.core.shard import Shards
 from xprof_frames.support.frames import computed
+from xprof_frames.support.sequences import in_common_turns
 
 HOST, MEETING = ["run", "host"], ["run", "meeting_id"]
 OFFSET = pl.col("clock_offset_ps").fill_null(0)
 _OFFSETS = pl.Schema({"run": pl.String, "host": pl.String, "clock_offset_ps": pl.Int64})
-# A `circle` is the devices that should meet in an op, and a `member` is one device.
-_OWN = ["circle", "member"]
+# An `op_group` is the devices that should meet in an op, and a `member` is one device.
+_OWN = ["op_group", "member"]
 _Host = tuple[str, str]  # its run and its name
 _ADDED = pl.Schema(
     {
@@ -28,39 +29,25 @@ _APART_SHARE = 0.25  # of an op's meetings; if more do not overlap in time, its 
 
 
 def matched(met: pl.LazyFrame) -> pl.LazyFrame:
-    """Add a `turn`, which the executions of a `circle` that took place together share. It may be null.
+    """Add a `turn`, which the executions of an `op_group` that took place together share. It may be null.
 
     Each device is compared with the one that ran the op most often. If it ran it as often, its nth
     execution meets the nth, whatever the clocks say, and `is_in_order`. Else each meets the one that
     ends nearest.
     """
-    at, nth, reference = pl.col("at"), pl.int_range(pl.len()).over(_OWN), pl.col("reference")
-    end = pl.col("left_ps") - OFFSET
-    ordered = met.sort(end, "member", "event_id")
-    ran = ordered.select(*_OWN, "host", at=end, turn=nth, turns=pl.len().over(_OWN))
-    is_fullest = pl.col("member") == pl.col("member").sort_by("turns", "member").last().over("circle")
-    fullest = ran.filter(is_fullest).drop("member").with_columns(reference=at)
-    in_order = fullest.select("circle", "turn", in_order="at")
-    distance = 2 * pl.col("near").abs() + (pl.col("near") > 0)  # of two as near, the earlier
-    ran = (
-        ran.join_asof(fullest, on="at", by="circle", strategy="nearest", check_sortedness=False)
-        .join(in_order, on=["circle", "turn"], how="left", maintain_order="left")
-        .with_columns(near=at - reference, in_order=at - pl.col("in_order"))
-        .with_columns(is_nearest=distance == distance.min().over(*_OWN, "turn_right"))
-    )
     # Two captures that are equally long may still begin at different turns. That shows in the nearest
     # executions being far closer than the nth, and, where clocks may differ, at a steadier distance.
-    near, far = pl.col("near").filter("is_nearest"), pl.col("in_order")
+    near, far = pl.col("nearest"), pl.col("same")
     near_jitter, far_jitter = ((each - each.median()).abs().median() for each in (near, far))
     shares_clock = (pl.col("host") == pl.col("host_right")).first()
     is_shifted = (10 * near.abs().median() < far.abs().median()) & (
-        shares_clock | ((near.len() > 2) & (2 * near_jitter < far_jitter))
+        shares_clock | ((near.count() > 2) & (2 * near_jitter < far_jitter))
     )
-    is_in_order = (pl.col("turns") == pl.col("turns_right")) & ~is_shifted.over(_OWN)
-    turns = ran.with_columns(is_in_order=is_in_order).select(
-        "is_in_order", turn=pl.when("is_in_order").then("turn").when("is_nearest").then("turn_right")
-    )
-    return pl.concat([ordered, turns], how="horizontal")
+    keeps_order = (pl.col("count") == pl.col("count_right")) & ~is_shifted
+    end = pl.col("left_ps") - OFFSET
+    ordered = met.sort(end, "member", "event_id")
+    ends = ordered.select(*_OWN, "host", at=end, turn=pl.int_range(pl.len()).over(_OWN))
+    return pl.concat([ordered, in_common_turns(ends, "op_group", "member", keeps_order)], how="horizontal")
 
 
 def _chained(distances: pl.DataFrame) -> pl.DataFrame:
@@ -88,7 +75,7 @@ def _chained(distances: pl.DataFrame) -> pl.DataFrame:
 
 def _clock_offsets(met: pl.LazyFrame) -> pl.DataFrame:
     """Each host's `clock_offset_ps`. A collective ends at once everywhere, so its ends show the offsets."""
-    meeting, end = ["circle", "turn"], pl.col("left_ps")
+    meeting, end = ["op_group", "turn"], pl.col("left_ps")
     ends = met.drop_nulls("turn").filter(pl.len().over(meeting) > 1).group_by(*meeting, *HOST).agg(end.max())
     distances = (
         ends.sort("host")
@@ -99,17 +86,17 @@ def _clock_offsets(met: pl.LazyFrame) -> pl.DataFrame:
     return _chained(computed(distances))
 
 
-def _on_one_clock(found: pl.DataFrame, met: pl.LazyFrame) -> pl.LazyFrame:
-    """`found`, with the clock offsets that the meetings in `met` show."""
-    return found.lazy().drop("clock_offset_ps").join(_clock_offsets(met).lazy(), on=HOST, how="left")
+def _on_one_clock(collectives: pl.DataFrame, met: pl.LazyFrame) -> pl.LazyFrame:
+    """`collectives`, with the clock offsets that the meetings in `met` show."""
+    return collectives.lazy().drop("clock_offset_ps").join(_clock_offsets(met).lazy(), on=HOST, how="left")
 
 
 def _is_refuted() -> pl.Expr:
     """Whether the devices that were put together cannot be a group: too many, or too far apart in time."""
-    on_host = ["circle", "turn", "host"]
+    on_host = ["op_group", "turn", "host"]
     gap = (pl.col("came_ps").max() - pl.col("left_ps").min() - pl.col("duration_ps").min()).over(on_host)
     is_apart = pl.when(pl.col("turn").is_not_null(), ~pl.col("is_permute")).then(gap > 0)
-    is_crowded = pl.col("member").n_unique().over("circle") > pl.col("expected")
+    is_crowded = pl.col("member").n_unique().over("op_group") > pl.col("expected")
     return (~pl.col("is_certain") & (is_apart | is_crowded.fill_null(False))).fill_null(False)
 
 
@@ -136,7 +123,7 @@ def _numbered(met: pl.LazyFrame) -> pl.LazyFrame:
     holds = ~pl.col("is_refuted")
     alone = pl.when(pl.col("turn").is_null()).then(pl.struct("member", "event_id"))
     return (
-        met.with_columns(key=pl.struct("circle", "turn", alone=alone).rank("dense"))
+        met.with_columns(key=pl.struct("op_group", "turn", alone=alone).rank("dense"))
         .with_columns(
             began=(pl.col("came_ps") - OFFSET).min().over("key"),
             members=pl.when(holds).then(pl.len().over("key")),
@@ -152,11 +139,11 @@ def _numbered(met: pl.LazyFrame) -> pl.LazyFrame:
     )
 
 
-def _meetings(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
-    if not found.height:
-        return found.hstack(_ADDED.to_frame())
+def _meetings(collectives: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
+    if not collectives.height:
+        return collectives.hstack(_ADDED.to_frame())
     can_meet = pl.col("has_peers") & ~pl.col("is_done")
-    members = membership.with_groups(found.filter(can_meet), roster)
+    members = membership.with_groups(collectives.filter(can_meet), roster)
     members = members.with_columns(
         expected=pl.coalesce("expected", "group_size"), clock_offset_ps=pl.lit(None, pl.Int64)
     )
@@ -169,7 +156,7 @@ def _meetings(found: pl.DataFrame, roster: pl.DataFrame) -> pl.DataFrame:
     met = met.with_columns(is_refuted=pl.col("is_refuted").mean().over("op_key") > _APART_SHARE)
     numbered = computed(_numbered(_on_one_clock(met, met.lazy().filter(~pl.col("is_refuted")))))
     others = (
-        found.lazy()
+        collectives.lazy()
         .filter(~can_meet)
         .with_columns(
             wait_note=pl.when("is_done")

@@ -85,9 +85,9 @@ def _position() -> pl.Expr:
 
 
 def with_groups(grouped: pl.DataFrame, roster: pl.DataFrame) -> pl.LazyFrame:
-    """Add `group`, what describes it, and a `circle` that the devices which should meet in an op share.
+    """Add `group`, what describes it, and an `op_group` that the devices which should meet in an op share.
 
-    A device whose `_position` is unknown has no `group`. The devices of its host still form circles as the
+    A device whose `_position` is unknown has no `group`. The devices of its host still form groups as the
     first ids do, since hosts are laid out alike.
     """
     members = grouped.lazy().select(*OP, "host", "device", "replica_groups").unique([*OP, "host", "device"])
@@ -119,7 +119,7 @@ def with_groups(grouped: pl.DataFrame, roster: pl.DataFrame) -> pl.LazyFrame:
         is_certain=(is_everyone | (is_placed & (pl.col("groups") == 1))).fill_null(False),
         op_key=pl.struct(OP).rank("dense"),
         member=pl.struct(DEVICE).rank("dense"),
-        circle=pl.struct(
+        op_group=pl.struct(
             *OP,
             "group_key",
             pl.when(ids.is_not_null() & ~is_placed).then("host").name.keep(),

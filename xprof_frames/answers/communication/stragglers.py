@@ -57,12 +57,12 @@ def _at_collectives(met: pl.DataFrame) -> pl.DataFrame:
     plain, held = met.filter(~pl.col("has_barrier")), met.filter("has_barrier")
     if held.height:
         held = computed(
-            meetings.matched(held.lazy().with_columns(circle="op_key").drop("turn", "is_in_order"))
+            meetings.matched(held.lazy().with_columns(op_group="op_key").drop("turn", "is_in_order"))
         )
         at, released = pl.col("at"), pl.col("came_ps") - OFFSET
         # Groups share a barrier if none left it much before the last device came.
-        is_one = (at.max() - released.min() <= (at.max() - at.min()) / 10).over("circle", "turn")
-        barrier = -pl.struct("circle", "turn").rank("dense").cast(pl.Int64)  # apart from the meeting ids
+        is_one = (at.max() - released.min() <= (at.max() - at.min()) / 10).over("op_group", "turn")
+        barrier = -pl.struct("op_group", "turn").rank("dense").cast(pl.Int64)  # apart from the meeting ids
         held = held.with_columns(
             meeting=pl.when(is_one, pl.col("turn") >= 0).then(barrier).otherwise("meeting")
         )

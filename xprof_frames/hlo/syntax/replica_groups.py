@@ -85,13 +85,13 @@ def _of_mesh(axes_text: str, ids_text: str | None, used_text: str) -> Groups:
 
 def _linked(pairs: list[list[int]]) -> Groups:
     """The groups of a permute: devices that its pairs link, directly or through others."""
-    circles: dict[int, list[int]] = {}
+    rings: dict[int, list[int]] = {}
     for pair in pairs:
-        small, large = sorted((circles.setdefault(each, [each]) for each in pair), key=len)
+        small, large = sorted((rings.setdefault(each, [each]) for each in pair), key=len)
         if small is not large:
             large += small
-            circles |= dict.fromkeys(small, large)
-    distinct = {id(each): each for each in circles.values()}.values()
+            rings |= dict.fromkeys(small, large)
+    distinct = {id(each): each for each in rings.values()}.values()
     return Groups(sorted(map(sorted, distinct)), pairs=pairs)
 
 

@@ -8,7 +8,8 @@ import polars as pl
 from xprof_frames import intervals
 from xprof_frames.core import event_data, roles
 from xprof_frames.core.shard import Shard
-from xprof_frames.support.frames import computed, paired_in_order
+from xprof_frames.support.frames import computed
+from xprof_frames.support.sequences import paired_in_order
 from xprof_frames.tables.host import host_events
 
 LATENCY_PS = 250 * 10**6  # the most that an idle device takes to start, and a host to notice an end

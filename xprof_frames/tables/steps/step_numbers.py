@@ -5,6 +5,8 @@ import polars as pl
 from xprof_frames import intervals
 from xprof_frames.core import devices
 from xprof_frames.core.shard import Shard
+from xprof_frames.support.frames import computed
+from xprof_frames.support.sequences import in_common_turns
 from xprof_frames.tables.steps import step_annotations
 
 _HOST_STEP = ["host_key", "step"]
@@ -16,44 +18,22 @@ def offsets(ends: pl.DataFrame, group: str, unit: str) -> pl.DataFrame:
 
     The units are the devices of a host, or the hosts of a run. Each counts from its own capture's start, and
     is held against the unit with the most steps. Clocks can differ by more than a step too, so a unit keeps
-    its numbers if its pattern of long and short steps fits far better that way.
+    its numbers if its pattern of long and short steps fits far better that way. So does one that runs at
+    another pace, for which no offset fits most steps.
     """
-    key, count = [group, unit], pl.col("count")
-    ends = ends.with_columns(count=pl.len().over(key)).filter(count > 1).sort("end_ps")
-    ends = ends.filter(pl.col(unit).n_unique().over(group) > 1)
+    key, near, far = [group, unit], pl.col("nearest"), pl.col("same")
+    ends = ends.filter(pl.len().over(key) > 1).filter(pl.col(unit).n_unique().over(group) > 1)
     if not ends.height:
         return ends.select(*key, offset=pl.col("step"))
-    fullest = pl.col(unit).sort_by(count, unit, descending=[True, False]).first().over(group)
-    reference = ends.filter(pl.col(unit) == fullest).select(
-        group, number="step", reference_ps="end_ps", period=pl.col("end_ps").diff().median().over(group)
-    )
-    distance = pl.col("end_ps") - pl.col("reference_ps")
-    nearest = ends.join_asof(
-        reference,
-        left_on="end_ps",
-        right_on="reference_ps",
-        by=group,
-        strategy="nearest",
-        check_sortedness=False,
-    )
-    proposed = (
-        nearest.filter(distance.abs() < _CLOSE * pl.col("period"))
-        .group_by(key)
-        .agg(offset=(pl.col("number") - pl.col("step")).mode().min())
-    )
-
-    def spread(offset: pl.Expr, least_pairs: int) -> pl.DataFrame:
-        """How much the distance to the reference's step of the same number varies, with this offset."""
-        moved = ends.join(proposed, on=key).with_columns(number=pl.col("step") + offset)
-        pairs = moved.join(reference, on=[group, "number"]).filter(pl.len().over(key) >= least_pairs)
-        return pairs.group_by(key).agg(spread=(distance - distance.median()).abs().mean())
-
-    moved, unmoved = spread(pl.col("offset"), least_pairs=2), spread(pl.lit(0), least_pairs=3)
-    spreads = moved.join(unmoved, on=key, how="left", suffix="_unmoved")
-    fitting = spreads.filter((pl.col("spread") <= 2 * pl.col("spread_unmoved")).fill_null(True))
-    shifts = ends.select(key).unique().join(proposed.join(fitting, on=key, how="semi"), on=key, how="left")
-    offset = pl.col("offset").fill_null(0)
-    return shifts.with_columns(offset - offset.min().over(group))
+    close = near.filter(near.abs() < _CLOSE * pl.col("at").diff().median())
+    near_jitter, far_jitter = ((each - each.median()).abs().mean() for each in (close, far))
+    keeps_order = (close.len() < 2) | ((far.count() > 2) & (near_jitter > 2 * far_jitter))
+    own = ends.lazy().sort("end_ps").select(*key, "step", at="end_ps", turn="step")
+    common = pl.concat([own.drop("turn"), in_common_turns(own, group, unit, keeps_order)], how="horizontal")
+    shift = (pl.col("turn") - pl.col("step")).drop_nulls()
+    offset = pl.when((shift == shift.mode().min()).mean() > 0.5).then(shift.mode().min()).otherwise(0)
+    shifts = common.group_by(key).agg(offset=offset)
+    return computed(shifts.with_columns(pl.col("offset") - pl.min("offset").over(group)))
 
 
 def _completed(number: pl.Expr) -> pl.Expr:
