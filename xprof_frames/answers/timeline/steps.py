@@ -1,6 +1,7 @@
 """How long each step took on each device, and on what."""
 
 from collections.abc import Callable
+from functools import cache
 
 import polars as pl
 
@@ -97,6 +98,7 @@ def _per_run(windows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+@cache
 def per_run() -> Plan:
     """The number of steps and the steady step times of each run that has steps.
 

@@ -18,10 +18,12 @@ from xprof_frames.support.progress import Progress
 _IN_FLIGHT = 256  # tasks that an executor is given at once
 _UNFOLDED = 4  # results of one query that may wait to be folded
 Fold = Callable[[Sequence[Any]], Any]
+_Query = tuple[Callable[..., Any], tuple[Any, ...]]  # a function of a shard, and its further arguments
+_WAITING = object()  # stands for a result that needs another pass
 
 
 class Plan:
-    """How to compute something over any hosts."""
+    """How to compute something over any hosts. One that many others share is built once, with `cache`."""
 
 
 def stacked(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
@@ -98,24 +100,69 @@ def summed(*keys: str, sums: Sequence[pl.Expr] = ()) -> Fold:
 
 def run(shards: Shards, plan: Plan) -> Any:
     """Open each shard once for all of the plan's queries, here or on the executor. An `After` adds a pass."""
-    results: dict[Any, Any] = {}
-    kept: list[Any] = []  # Keys may hold the ids of these plans' inputs.
-    while waiting := list(_afters(plan)):
-        _pass(shards, [each.first for each in waiting if not each.is_rare] or [plan], results)
-        kept.append(plan)
-        plan = _settled(plan, results)
-    _pass(shards, [plan], results)
-    return _result(plan, results)
+    evaluation = _Evaluation()
+    while (result := evaluation.attempt(plan)) is _WAITING:
+        evaluation.results |= _pass(shards, evaluation.first or evaluation.missing)
+    return result
 
 
-def _pass(shards: Shards, plans: Sequence[Plan], results: dict[Any, Any]) -> None:
-    """Add the results of the plans' queries that are still missing."""
-    queries = {
-        _key(each): each.fold for plan in plans for each in _queries(plan) if _key(each) not in results
-    }
-    if not queries:
-        return
-    parts: dict[Any, list[Any]] = {key: [] for key in queries}
+class _Evaluation:
+    """The results so far, and the queries that the last attempt still needed."""
+
+    def __init__(self) -> None:
+        self.results: dict[Any, Any] = {}
+        self.missing: dict[_Query, Fold] = {}
+        self.first: dict[_Query, Fold] = {}  # those that further plans wait for
+        self._next: dict[int, Plan | None] = {}  # by the id of an `After`
+        self._seen: dict[tuple[int, bool], tuple[Any, Any]] = {}
+
+    def attempt(self, plan: Plan) -> Any:
+        """The plan's result, or `_WAITING`."""
+        self.missing, self.first, self._seen = {}, {}, {}
+        return self._value(plan, is_first=False)[1]
+
+    def _value(self, plan: Any, is_first: bool) -> tuple[Any, Any]:
+        """A key that is equal for plans with the same result, and that result."""
+        if not isinstance(plan, Plan):
+            return _key(plan), plan
+        if (place := (id(plan), is_first)) not in self._seen:
+            self._seen[place] = self._evaluated(plan, is_first)
+        return self._seen[place]
+
+    def _evaluated(self, plan: Plan, is_first: bool) -> tuple[Any, Any]:
+        if isinstance(plan, PerShard):
+            if (query := (plan.query, plan.arguments)) not in self.results:
+                self.missing[query] = plan.fold
+                if is_first:
+                    self.first[query] = plan.fold
+            return query, self.results.get(query, _WAITING)
+        if isinstance(plan, After):
+            if id(plan) not in self._next:
+                if (first := self._value(plan.first, is_first or not plan.is_rare)[1]) is _WAITING:
+                    return None, _WAITING
+                self._next[id(plan)] = plan.then(first)
+            return self._value(self._next[id(plan)], is_first)
+        assert isinstance(plan, Combined)
+        inputs = [self._value(each, is_first) for each in plan.inputs]
+        if any(value is _WAITING for _, value in inputs):
+            return None, _WAITING
+        key = Combined, plan.combine, *(key for key, _ in inputs)
+        if key not in self.results:
+            result = plan.combine(*(value for _, value in inputs))
+            self.results[key] = list(result) if isinstance(result, Iterator) else result  # to be read again
+        return id(self.results[key]), self.results[key]
+
+
+def _key(value: Any) -> tuple[Any, ...]:
+    """A key for an input that is no plan. One such as a frame equals only itself."""
+    if isinstance(value, list | tuple):
+        return type(value), *map(_key, value)
+    return type(value), value if isinstance(value, str | int | frozenset) else id(value)
+
+
+def _pass(shards: Shards, queries: dict[_Query, Fold]) -> dict[_Query, Any]:
+    """The results of these queries over all shards."""
+    parts: dict[_Query, list[Any]] = {key: [] for key in queries}
     work = partial(_ask, list(queries))
     with Progress("querying", len(shards)) as progress:
         for answers in _on_executor(shards, work) if shards.executor else _here(shards, work):
@@ -124,9 +171,7 @@ def _pass(shards: Shards, plans: Sequence[Plan], results: dict[Any, Any]) -> Non
                 if len(parts[key]) > _UNFOLDED:
                     parts[key] = [fold(parts[key])]
             progress.advance()
-    results |= {
-        key: queries[key](answered) if len(answered) > 1 else answered[0] for key, answered in parts.items()
-    }
+    return {key: queries[key](each) if len(each) > 1 else each[0] for key, each in parts.items()}
 
 
 def _here(shards: Shards, work: Callable[[Shard], list[Any]]) -> Iterator[list[Any]]:
@@ -165,56 +210,5 @@ def _on_copy(work: Callable[[Shard], list[Any]], shard: Shard) -> list[Any]:
     return work(replace(shard, memory=Memory(shard.memory), filtered_memory=Memory()))
 
 
-def _ask(queries: Sequence[tuple[Callable[..., Any], tuple[Any, ...]]], shard: Shard) -> list[Any]:
+def _ask(queries: Sequence[_Query], shard: Shard) -> list[Any]:
     return [query(shard, *arguments) for query, arguments in queries]
-
-
-def _inputs(plan: Any) -> Sequence[Any]:
-    return plan.inputs if isinstance(plan, Combined) else [plan.first] if isinstance(plan, After) else ()
-
-
-def _afters(plan: Any) -> Iterator[After]:
-    """The `After` plans that hold no other."""
-    inner = [each for part in _inputs(plan) for each in _afters(part)]
-    yield from inner or ([plan] if isinstance(plan, After) else [])
-
-
-def _settled(plan: Any, results: dict[Any, Any]) -> Any:
-    """The plan with each `After` replaced by its next plan, if the results of its queries are there."""
-    if isinstance(plan, After):
-        if any(_afters(plan.first)):
-            return replace(plan, first=_settled(plan.first, results))
-        is_ready = all(_key(each) in results for each in _queries(plan.first))
-        return _settled(plan.then(_result(plan.first, results)), results) if is_ready else plan
-    if isinstance(plan, Combined):
-        return Combined(plan.combine, *(_settled(each, results) for each in plan.inputs))
-    return plan
-
-
-def _queries(plan: Any) -> Iterator[PerShard]:
-    if isinstance(plan, PerShard):
-        yield plan
-    for each in _inputs(plan):
-        yield from _queries(each)
-
-
-def _result(plan: Any, results: dict[Any, Any]) -> Any:
-    """The plan's result. `results` starts with those of the queries, and gains those of the combinations."""
-    if not isinstance(plan, Plan):
-        return plan
-    key = _key(plan)
-    # A generator can be read only once.
-    if isinstance(plan, Combined) and (key not in results or isinstance(results[key], Iterator)):
-        results[key] = plan.combine(*(_result(each, results) for each in plan.inputs))
-    return results[key]
-
-
-def _key(plan: Any) -> tuple[Any, ...]:
-    """A key that is equal for plans with the same result. An input such as a frame equals only itself."""
-    if isinstance(plan, PerShard):
-        return plan.query, plan.arguments
-    if isinstance(plan, Combined):
-        return Combined, plan.combine, *map(_key, plan.inputs)
-    if isinstance(plan, list | tuple):
-        return type(plan), *map(_key, plan)
-    return type(plan), plan if isinstance(plan, str | int | frozenset) else id(plan)
