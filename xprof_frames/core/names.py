@@ -72,6 +72,11 @@ def is_pattern(text: str) -> bool:
     return True
 
 
+def in_ascii(pattern: str) -> str:
+    """The pattern with only ASCII letters and digits in its classes. Those of Unicode are slow to compile."""
+    return pattern.replace(r"\w", "[[:word:]]").replace(r"\d", "[0-9]")
+
+
 def none_if_empty(text: pl.Expr) -> pl.Expr:
     return pl.when(text != "").then(text)
 

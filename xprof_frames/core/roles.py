@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from xprof_frames.core import layout
+from xprof_frames.core.names import in_ascii
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.support.arrays import Array
 
@@ -78,7 +79,10 @@ _IS_OWN = ~(
     | (FILE.str.starts_with("<") & _IS_UNNAMED)
 )
 _ROLE = pl.coalesce(
-    *(pl.when(_NAME.str.contains(pattern)).then(pl.lit(role)) for role, pattern in _PATTERNS.items()),
+    *(
+        pl.when(_NAME.str.contains(in_ascii(pattern))).then(pl.lit(role))
+        for role, pattern in _PATTERNS.items()
+    ),
     pl.when(_IS_OWN).then(pl.lit("function")),
     pl.when(~_NAME.str.contains(_RUNTIME)).then(pl.lit("annotation")),
 ).cast(ROLE)
@@ -86,8 +90,8 @@ _ROLE = pl.coalesce(
 LABEL = pl.coalesce(
     pl.when(_IS_UNNAMED).then(FILE + ".py " + _FUNCTION),
     _FUNCTION,
-    _NAME.str.extract(r"^\w+Function\((.*)\)$"),
-    _NAME.str.replace(r"^\$(\w+) (\w+)$", "$1.$2"),
+    _NAME.str.extract(r"^[A-Za-z]+Function\((.*)\)$"),
+    _NAME.str.replace(in_ascii(r"^\$(\w+) (\w+)$"), "$1.$2"),
 )
 
 

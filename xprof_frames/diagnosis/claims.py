@@ -1,5 +1,7 @@
 """Which rule each op's time belongs to, and what mending it would gain. An op has one rule at most."""
 
+from functools import cache
+
 import polars as pl
 
 from xprof_frames.answers.costs.op_costs import OP
@@ -22,7 +24,7 @@ _FLOOR = _KERNEL_PS * pl.col("occurrences") / pl.col("whole_ps")
 _TINY_TURN_PS, _MANY_TURNS = 100 * 10**6, 50
 _OPTIMIZER_SHARE = 0.2  # of the op time. It is 5% in `lm_base`, and 25% in `lm_batch1`.
 LOOP = ["run", "program_id", "loop"]
-_SHARE, _RULE, _PHASE = pl.col("share"), pl.col("rule"), pl.col("phase")
+_SHARE, _RULE, _PHASE, _MENDED = pl.col("share"), pl.col("rule"), pl.col("phase"), pl.col("mended")
 
 
 def _patterns(shard: Shard) -> pl.DataFrame:
@@ -107,6 +109,7 @@ def _wide() -> tuple[pl.Expr, pl.Expr]:
     return is_wide & (pl.col("core_type") != "CPU"), (_SHARE - pl.max_horizontal(narrowed, _FLOOR)).clip(0)
 
 
+@cache
 def _rules() -> dict[str, tuple[pl.Expr, pl.Expr]]:
     """The condition and the gain of each rule, in the order in which they claim ops."""
     least, time = _least("flops_ps", "bytes_ps"), pl.col("self_time_ps")
@@ -120,7 +123,7 @@ def _rules() -> dict[str, tuple[pl.Expr, pl.Expr]]:
     is_rated = (least > 0) & ~pl.col("is_attention")
     possible = pl.max_horizontal(least, _FLOOR)
     of_family = (possible.filter(is_rated).sum() / _SHARE.filter(is_rated).sum()).over("run", "family")
-    patterns = {name: (pl.col("pattern") == name, _of_pattern()) for name in search.PATTERNS}
+    patterns = {name: (pl.col("pattern") == name, _MENDED) for name in search.PATTERNS}
     return {
         "host_callback": (pl.col("is_callback"), _SHARE),
         "launch_bound": (pl.col("turns").is_not_null(), (_SHARE - least.fill_null(0)).clip(0) / 2),
@@ -150,12 +153,11 @@ def _claims(ops: pl.DataFrame, seen: pl.DataFrame, idle: pl.DataFrame, devices: 
     rows = rows.join(_loops(rows, idle, devices), on=LOOP, how="left", maintain_order="left")
     rules = _rules()
     # A pattern that already runs at its pace is no mistake, and a CPU has no pace to miss.
-    may_gain = (_of_pattern() > 0).fill_null(
-        (pl.col("core_type") != "CPU") & (pl.col("pattern") != "slow_scatter")
-    )
+    may_gain = (_MENDED > 0).fill_null((pl.col("core_type") != "CPU") & (pl.col("pattern") != "slow_scatter"))
     is_paced = pl.col("pattern").is_in(["slow_scatter", "misaligned_matmul"])
     return computed(
-        rows.with_columns(pl.when(may_gain | ~is_paced).then("pattern").name.keep())
+        rows.with_columns(mended=_of_pattern())
+        .with_columns(pl.when(may_gain | ~is_paced).then("pattern").name.keep())
         .with_columns(
             rule=pl.coalesce(pl.when(claims).then(pl.lit(name)) for name, (claims, _) in rules.items())
         )
@@ -165,6 +167,7 @@ def _claims(ops: pl.DataFrame, seen: pl.DataFrame, idle: pl.DataFrame, devices: 
     )
 
 
+@cache
 def plan() -> Plan:
     """`described.op_shares` with each op's pattern and loop, its `rule`, and its `gain` as a share."""
     return Combined(

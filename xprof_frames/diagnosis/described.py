@@ -4,6 +4,7 @@ Every `share` in this folder is a part of that time, summed over the devices tha
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import polars as pl
 
@@ -55,6 +56,7 @@ def steady_rows(plan: Plan) -> Plan:
     return Combined(_steady_rows, plan, PerShard(step_windows.in_brief), Combined(_looping, steps.per_run()))
 
 
+@cache
 def late() -> Plan:
     return stragglers.among(steady_rows(meetings.plan()), steady_rows(stragglers.step_ends()))
 
@@ -106,6 +108,7 @@ def _devices(
     )
 
 
+@cache
 def devices() -> Plan:
     """The `TIMES` of each device that has steps or is busy, and `whole_ps`: the time of all of them."""
     times, idle = _per_shard(_times), _per_shard(_idle_times)
@@ -126,12 +129,15 @@ def _idle(times: pl.DataFrame, counted: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+@cache
 def idle() -> Plan:
     """The `share` of idle time by device, `cause`, `subject`, `detail`, and step or op."""
     return Combined(_idle, _per_shard(_idle_times), devices())
 
 
 def _without_overhead(times: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
+    if not overhead.may_be_notable(costs):
+        return times
     share, cost = pl.col("share"), pl.col("cost_share") * _TOTAL / pl.col("whole_ps")
     rank = pl.when(overhead.IS_SLOWED).then(pl.col("cause").replace_strict(overhead.ORDER, default=None))
     of_causes = (
@@ -156,6 +162,7 @@ def tracing_costs() -> Plan:
     return summed_up(PerShard(overhead.costs))
 
 
+@cache
 def untraced_idle() -> Plan:
     """`idle`, in which the profiler's own cost has the cause `profiler`, where that is notable."""
     return Combined(_without_overhead, idle(), tracing_costs())
@@ -207,6 +214,7 @@ def _op_shares(costs: pl.DataFrame, exposed: pl.DataFrame, counted: pl.DataFrame
     )
 
 
+@cache
 def op_shares() -> Plan:
     """The rows of `op_costs` on main cores, each with its `share`: of a transfer, the exposed part."""
     exposed = _per_shard(_exposed, summed(*OP, sums=_MOVED))

@@ -64,8 +64,9 @@ def _files(shard: Shard) -> pl.DataFrame:
 
 
 def _overhead(costs: pl.DataFrame) -> Plan | None:
-    is_possible = (costs["cost_share"] >= overhead.NOTABLE_SHARE).any()
-    return Combined(_slowed, described.untraced_idle(), PerShard(_files)) if is_possible else None
+    if not overhead.may_be_notable(costs):
+        return None
+    return Combined(_slowed, described.untraced_idle(), PerShard(_files))
 
 
 def _diagnostics(problems: pl.DataFrame, slowed: pl.DataFrame | None) -> pl.DataFrame:

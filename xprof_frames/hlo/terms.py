@@ -5,6 +5,7 @@ from collections.abc import Callable
 import polars as pl
 
 from xprof_frames.core import names
+from xprof_frames.core.names import in_ascii
 from xprof_frames.core.schema import text
 
 COLUMNS = {
@@ -12,12 +13,12 @@ COLUMNS = {
     "layer": text("`scope` without transforms and control flow: one name in all phases."),
 }
 
-_TENSORFLOW_TYPE = r"^[^(]*:[A-Z_]\w*$"  # the name of a JAX op has a transform, in brackets
+_TENSORFLOW_TYPE = in_ascii(r"^[^(]*:[A-Z_]\w*$")  # the name of a JAX op has a transform, in brackets
 _GRADIENT = r"gradient_tape|gradients(?:_\d+)?"
 # JAX can record the gradient kernels of Pallas attention under the scope of the recomputed forward kernel.
 _GRADIENT_KERNEL = r"\b(?:splash|flash)_m[hq]a_(?:bwd_)?d(?:q|kv)_"
 # TensorFlow does not mark its forward pass. These are the scopes that it gives to other work.
-_NOT_THE_MODEL = (
+_NOT_THE_MODEL = in_ascii(
     r"(?i)(?:^|/)(?:(?:adam|nadam|lamb|lion|sgd|rmsprop|ftrl|lars)(?:w|ax|weightdecay)?|ada(?:delta|grad|factor)"
     r"|(?:\w+_|lossscale)?optimizer|\w*allreduce|clip_by_\w*norm|global_norm|update_step)(?:_\d+)?(?:/|$)"
     r"|^(?:resize|per_image_standardization|convert_image|random_(?:crop|flip\w*)|decode_image|save)(?:_\d+)?(?:/|$)"
@@ -44,7 +45,7 @@ _TENSORFLOW_PLUMBING = [
     r"(?:while|cond)(?:_\d+)?(?:_grad)?(?:/(?:body|cond|then|else))?",
     r"replica_\d+|tower_\d+|_\d+|Func|(?:Stateful)?PartitionedCall(?:_\d+)?",
 ]
-_PLUMBING = f"(?:^|/)(?:(?:{'|'.join([*_JAX_PLUMBING, *_TENSORFLOW_PLUMBING])}|)(?:/|$))+"
+_PLUMBING = in_ascii(f"(?:^|/)(?:(?:{'|'.join([*_JAX_PLUMBING, *_TENSORFLOW_PLUMBING])}|)(?:/|$))+")
 # TensorFlow puts an op's gradient, and the reading of its weights, in a scope with the op's own name.
 _OP_AS_SCOPE = (
     r"(?:^|/)(?:[^/]*_grad|(?:(?:Batch)?MatMul(?:V\d)?|BiasAdd|Conv[23]D|convolution|depthwise|Einsum|Tensordot"
@@ -54,8 +55,8 @@ _OP_AS_SCOPE = (
 
 _ARRAY = r"\b[a-z][a-z0-9]*\[[^\]]*\]"
 _SCRATCH = r"^[su]8\[\d+\]$"  # what a GPU library returns beside its result
-_NARROWEST_FIRST = (r"f4\w+|[su]4", r"f8\w+|[su]8", "bf16|f16", "f32", "f64")
-_COPY_NUMBERS = r"\.(?:\d+|clone[d]?|remat\w*|sunk|in_megacore_fusion)\b"
+_NARROWEST_FIRST = ("f4[a-z0-9]+|[su]4", "f8[a-z0-9]+|[su]8", "bf16|f16", "f32", "f64")
+_COPY_NUMBERS = r"\.(?:\d+|clone[d]?|remat[[:word:]]*|sunk|in_megacore_fusion)\b"
 _LIBRARY_CALL = r"^(?:custom-call|cublas|cudnn)"
 
 
@@ -84,9 +85,14 @@ def phase(provenance: pl.Expr) -> pl.Expr:
     )
 
 
-def _applied(function: Callable[[pl.Expr], pl.Expr], value: pl.Expr) -> pl.Expr:
-    """`function(value)`, written so that Polars computes the value once and not at each mention."""
-    return pl.struct(value=value).struct.with_fields(value=function(pl.field("value"))).struct.field("value")
+def _applied(function: Callable[..., pl.Expr], **values: pl.Expr) -> pl.Expr:
+    """`function(**values)`, written so that Polars computes each value once and not at each mention."""
+    result = function(**{name: pl.field(name) for name in values})
+    return (
+        pl.struct(value.alias(name) for name, value in values.items())
+        .struct.with_fields(result=result)
+        .struct.field("result")
+    )
 
 
 def _said_once(path: pl.Expr) -> pl.Expr:
@@ -106,14 +112,17 @@ def _said_once(path: pl.Expr) -> pl.Expr:
     )
 
 
+def _without_op(path: pl.Expr, is_tensorflow: pl.Expr) -> pl.Expr:
+    return pl.when(is_tensorflow).then(path.str.replace(_OP_AS_SCOPE, "")).otherwise(path)
+
+
 def layer(provenance: pl.Expr) -> pl.Expr:
     """The place in the model: `model/mlp` of `jit(f)/transpose(jvp(model))/while/body/mlp/dot_general:`."""
-    path = _applied(_said_once, names.scope(names.framework_op(provenance))).str.replace_all(_CALL, "")
+    path = _applied(_said_once, path=names.scope(names.framework_op(provenance))).str.replace_all(_CALL, "")
     for _ in range(_MOST_TRANSFORMS):
         path = path.str.replace_all(_TRANSFORM, "$1")
     path = path.str.replace_all(_PLUMBING, "/").str.strip_chars("/")
-    without_op = path.str.replace(_OP_AS_SCOPE, "")
-    return pl.when(_is_tensorflow(provenance)).then(without_op).otherwise(path).replace("", None)
+    return _applied(_without_op, path=path, is_tensorflow=_is_tensorflow(provenance)).replace("", None)
 
 
 def _main_result(shape: pl.Expr) -> pl.Expr:
@@ -140,7 +149,7 @@ def once_each(derive: Callable[[pl.Expr], pl.Expr], texts: pl.Expr) -> pl.Expr:
 # A host op of TensorFlow may be recorded by its name alone.
 _IS_UNTYPED = (pl.col("core_type") == "HOST") & pl.col("category").is_null()
 _PROVENANCE = pl.coalesce("provenance", pl.when(_IS_UNTYPED).then(pl.col("name") + ":Op"))
-_SHAPE = pl.coalesce("shape", pl.col("long_name").str.extract(r"^\S+ = (.*?) [a-z][\w-]*\("))
+_SHAPE = pl.coalesce("shape", pl.col("long_name").str.extract(r"^[^ ]+ = (.*?) [a-z][a-z0-9-]*\("))
 _LAYER, _RESULT = once_each(layer, _PROVENANCE), once_each(_main_result, _SHAPE)
 
 
@@ -153,7 +162,7 @@ def _family(name: pl.Expr, category: pl.Expr, provenance: pl.Expr) -> pl.Expr:
     """A label that like ops share: their kind, then their place in the model or else their result."""
     op = names.framework_op(provenance)
     place = _LAYER.str.extract(r"((?:[^/]+/)?[^/]+)$").str.replace_all(r"\d+(/|$)", "*$1")
-    primitive = op.str.replace(r"[\[;].*", "").str.extract(r"/([\w-]+)$")
+    primitive = op.str.replace(r"[\[;].*", "").str.extract("/([[:word:]-]+)$")
     stem = name.str.replace_all(_COPY_NUMBERS, "")
     is_uncompiled = _is_tensorflow(provenance) & name.str.starts_with(op)  # TensorFlow without XLA
     kind = pl.when(is_uncompiled).then(pl.coalesce(category, primitive)).when(stem == "fusion").then(category)
@@ -175,7 +184,7 @@ def _operand_type(category: pl.Expr, expression: pl.Expr) -> pl.Expr:
     A TPU trace has only the op's expression, so its narrowest matrix stands for both factors.
     """
     operands = pl.when(category.str.contains("^(convolution|dot)")).then(
-        expression.str.extract(r" [a-z][\w-]*\((.*)")
+        expression.str.extract(r" [a-z][a-z0-9-]*\((.*)")
     )
     return pl.coalesce(
         "matmul_type", *(operands.str.extract(rf"\b({kind})\[\d+,") for kind in _NARROWEST_FIRST)
@@ -185,12 +194,12 @@ def _operand_type(category: pl.Expr, expression: pl.Expr) -> pl.Expr:
 DERIVED = {  # from the columns of a definition
     "phase": once_each(phase, _PROVENANCE),
     "layer": _LAYER,
-    "dtype": _RESULT.str.extract(r"^(\w+)"),
+    "dtype": _RESULT.str.extract("^([a-z0-9]+)"),
     "operand_dtype": _operand_type(pl.col("category"), pl.col("long_name")),
     "family": _family(pl.col("name"), pl.col("category"), _PROVENANCE),
 }
 # A call of Python from within a program: a custom call, or on a TPU a send and a recv.
 IS_CALLBACK = (
-    pl.col("long_name").str.contains(r'custom_call_target="xla_(ffi_)?(partitioned_)?python_\w+_callback')
-    | pl.col("provenance").str.contains(r"\b((io|pure|debug)_callback|debug_print)(\[.*\])?:\w*$")
+    pl.col("long_name").str.contains(r'custom_call_target="xla_(ffi_)?(partitioned_)?python_[a-z]+_callback')
+    | pl.col("provenance").str.contains(r"\b((io|pure|debug)_callback|debug_print)(\[.*\])?:[[:word:]]*$")
 ).fill_null(False)

@@ -24,6 +24,7 @@ __all__ = ["containing", "covered", "gaps", "intersect", "nest", "overlapping", 
 
 _Frame = pl.DataFrame | pl.LazyFrame
 _By = str | Sequence[str]
+_KEY_TYPES = (pl.UInt32, pl.Int32, pl.Int64)
 
 
 def nest(frame: _Frame, by: _By = (), *, start: str = "start_ps", end: str = "end_ps") -> pl.DataFrame:
@@ -287,13 +288,12 @@ class _Columns:
         """Per row of all frames, a number that rises with its keys."""
         if not (count := sum(frame.height for frame in frames)) or not self.by:
             return np.zeros(count, np.uint8)
-        parts = [frame[self.by] for frame in frames]
-        are_alike = all(each.schema == parts[0].schema for each in parts)
-        keys = pl.concat(parts, how="vertical" if are_alike else "vertical_relaxed")
-        if keys.width == 1 and keys.dtypes[0] in (pl.UInt32, pl.Int64) and not keys.to_series().has_nulls():
-            numbers = keys.to_series().to_numpy()
+        firsts = [frame[self.by[0]] for frame in frames]
+        if len(self.by) == 1 and all(each.dtype in _KEY_TYPES and not each.has_nulls() for each in firsts):
+            numbers = np.concatenate([each.to_numpy() for each in firsts])
             if numbers.min() >= 0 and numbers.max() < 2**20:
                 return numbers  # small integers need no ranking
+        keys = pl.concat((frame[self.by] for frame in frames), how="vertical_relaxed")
         runs = keys.select(pl.struct(self.by).rle_id()).to_series().to_numpy()
         heads = keys[np.flatnonzero(np.diff(runs, prepend=-1))]
         return np.take(heads.select(pl.struct(self.by).rank("dense")).to_series().to_numpy(), runs)

@@ -96,6 +96,8 @@ def run_starts(*columns: Array) -> Array:
 
 def chunks(frame: pl.DataFrame) -> list[pl.DataFrame]:
     """The frame in the pieces that its first column is stored in. NumPy reads those without a copy."""
+    if frame.height < _LONG_RUN:
+        return [frame]
     bounds = bounds_of(np.array(frame.to_series().chunk_lengths())).tolist()
     return [frame.slice(first, stop - first) for first, stop in pairwise(bounds)]
 

@@ -10,4 +10,10 @@ def computed(query: pl.LazyFrame) -> pl.DataFrame:
 
 def having(frame: pl.DataFrame, *columns: pl.Series, **named: pl.Series) -> pl.DataFrame:
     """`with_columns`, for columns that are computed already."""
-    return pl.DataFrame({**frame.to_dict(), **{each.name: each for each in columns}, **named})
+    result = frame.clone()
+    for column in (*columns, *(values.alias(name) for name, values in named.items())):
+        if column.name in result:
+            result.replace_column(result.get_column_index(column.name), column)
+        else:
+            result.hstack([column], in_place=True)
+    return result

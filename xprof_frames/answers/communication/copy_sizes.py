@@ -26,6 +26,10 @@ def _of_kernels(shard: Shard, moves: pl.DataFrame, with_fills: bool) -> pl.DataF
 
     Each is null unless all of the copy's kernels record it.
     """
+    if "GPU" not in moves["core_type"]:
+        return pl.DataFrame(
+            schema={"event_id": pl.UInt32, "kernel_direction": pl.String, "kernel_bytes": pl.Int64}
+        )
     ran = transfers.moving_ops(shard, with_fills).filter(_IS_COPY)
     ran = ran.filter(pl.col("device_key").is_in(moves.filter(core_type="GPU")["device_key"].implode()))
     ran = event_data.with_stats(
@@ -73,7 +77,7 @@ def sized(shard: Shard, with_fills: bool) -> pl.DataFrame:
     unpaired = transfers.moving_ops(shard, with_fills).join(
         transfers.async_pairs(shard), on="event_id", how="anti"
     )
-    ends = unpaired.filter(pl.col("long_name").str.contains(r" ([\w-]+-(start|done)|send|recv)\("))
+    ends = unpaired.filter(pl.col("long_name").str.contains(r" ([a-z-]+-(start|done)|send|recv)\("))
     is_whole = (pl.col("core_type") == "GPU") | ~pl.col("event_id").is_in(ends["event_id"].implode())
     time = pl.col("duration_ps")
     return (

@@ -77,5 +77,9 @@ def costs(shard: Shard) -> pl.DataFrame:
     return computed(spans.lazy().join(both, on="host_key").select("run", "host", cost_share=share))
 
 
+def may_be_notable(of_hosts: pl.DataFrame) -> bool:
+    return (of_hosts["cost_share"] >= NOTABLE_SHARE).any()
+
+
 def slowdown(share: float) -> str:
     return f"the profiler slowed it about {1 / (1 - share):.1f} times"

@@ -4,6 +4,7 @@ import polars as pl
 
 from xprof_frames import intervals
 from xprof_frames.core import event_data, layout, roles
+from xprof_frames.core.names import in_ascii
 from xprof_frames.core.shard import Shard
 
 # Events that start with `$` are frames of JAX's Python tracer.
@@ -38,11 +39,9 @@ def key_of(function: pl.Expr) -> pl.Expr:
 def _events(shard: Shard, patterns: dict[str, str]) -> pl.DataFrame:
     """The events of threads whose names match, with the `role` of their pattern."""
     names = shard.space.metadata["name"]
-    wanted = names.filter(names.str.contains(f"^(?:{'|'.join(patterns.values())})$")).unique()
-    role = pl.coalesce(
-        pl.when(_NAME.str.contains(f"^(?:{pattern})$")).then(pl.lit(name))
-        for name, pattern in patterns.items()
-    )
+    whole = {name: in_ascii(f"^(?:{pattern})$") for name, pattern in patterns.items()}
+    wanted = names.filter(names.str.contains("|".join(whole.values()))).unique()
+    role = pl.coalesce(pl.when(_NAME.str.contains(each)).then(pl.lit(name)) for name, each in whole.items())
     return _with_threads(shard, event_data.thread_events(shard, *wanted)).with_columns(role=role)
 
 
