@@ -62,10 +62,8 @@ def _candidate(program: Program) -> _Candidate:
 
 def _by_size(ran: list[_Ran], candidates: list[_Candidate]) -> dict[int, int]:
     """Pairs of recorded and carried ids, where the slower of some namesakes is clearly the larger."""
-    ran, candidates = (
-        sorted(ran, key=lambda each: each.time_ps),
-        sorted(candidates, key=lambda each: each.size_bytes),
-    )
+    ran = sorted(ran, key=lambda each: each.time_ps)
+    candidates = sorted(candidates, key=lambda each: each.size_bytes)
     is_clear = (
         len(ran) == len(candidates)
         and all(max(_CLEARLY * a.time_ps, _NOISE_PS) <= b.time_ps for a, b in itertools.pairwise(ran))

@@ -29,24 +29,24 @@ class XlaCommunication(Backend):
         from xprof_frames.hlo.syntax.module import parse_module_proto
 
         may_wrap = pl.col("category").is_in(["async-start", "custom fusion"])
-        if not (facts := definitions.filter(may_wrap)).height:
+        if not (wrappers := definitions.filter(may_wrap)).height:
             return super().wrapped(shard, definitions)
         # Programs go by their digest, so that one is parsed once however many hosts carry it.
         digests = [(*key, each.digest) for key, each in programs.programs(shard).items()]
-        facts = facts.with_columns(layout.planes(shard)["host_key"].gather(facts["plane_row"]))
+        wrappers = wrappers.with_columns(layout.planes(shard)["host_key"].gather(wrappers["plane_row"]))
         schema = pl.Schema({"host_key": pl.UInt32, "program_id": pl.UInt64, "digest": pl.Binary})
-        facts = facts.join(pl.DataFrame(digests, schema, orient="row"), on=_PROGRAM)
+        wrappers = wrappers.join(pl.DataFrame(digests, schema, orient="row"), on=_PROGRAM)
         data = {each.digest: each.data for each in programs.programs(shard).values() if each.data}
         wrapped: list[tuple[bytes, str, str | None]] = []
-        for digest, names in facts.group_by("digest").agg(pl.col("name").unique()).rows():
+        for digest, names in wrappers.group_by("digest").agg(pl.col("name").unique()).rows():
             with contextlib.suppress(BadDataError):  # `diagnostics` reports a corrupt program
                 kinds = collectives.wrapped_by(parse_module_proto(data.get(digest, b"")), set(names))
                 wrapped += [(digest, *each) for each in kinds.items()]
         schema = pl.Schema({"digest": pl.Binary, "name": pl.String, "wraps": pl.String})
-        facts = facts.join(pl.DataFrame(wrapped, schema, orient="row"), on=["digest", "name"])
-        return facts.select("op", "wraps").drop_nulls()
+        wrappers = wrappers.join(pl.DataFrame(wrapped, schema, orient="row"), on=["digest", "name"])
+        return wrappers.select("op", "wraps").drop_nulls()
 
-    def collective_facts(self, shard: Shard, found: pl.DataFrame) -> pl.DataFrame:
+    def collective_facts(self, shard: Shard, distinct: pl.DataFrame) -> pl.DataFrame:
         from xprof_frames.hlo import collectives, programs
         from xprof_frames.hlo.syntax import replica_groups
 
@@ -61,17 +61,19 @@ class XlaCommunication(Backend):
             # A known kind stands: an all-reduce that is fused with a slice is a reduce-scatter.
             return of_program if kind == OTHER else of_program._replace(kind=kind)
 
-        def on_users_mesh(host: int, program_id: int | None, found: Collective) -> Collective:
+        def on_users_mesh(host: int, program_id: int | None, collective: Collective) -> Collective:
             """XLA spells groups as lists, or over a mesh whose axes it makes up."""
             spellings = (
-                replica_groups.on_mesh(found.replica_groups, each)
+                replica_groups.on_mesh(collective.replica_groups, each)
                 for each in programs.meshes(shard, host, program_id)
             )
-            return found._replace(replica_groups=next(filter(None, spellings), found.replica_groups))
+            return collective._replace(
+                replica_groups=next(filter(None, spellings), collective.replica_groups)
+            )
 
-        rows = found.select(*_PROGRAM, "name", "long_name", "collective").rows()
+        rows = distinct.select(*_PROGRAM, "name", "long_name", "collective").rows()
         described = [on_users_mesh(row[0], row[1], facts(*row)) for row in rows]
-        return found.hstack(pl.DataFrame(described, COLLECTIVE_FACTS, orient="row"))
+        return distinct.hstack(pl.DataFrame(described, COLLECTIVE_FACTS, orient="row"))
 
 
 def _global_id(details: bytes | None) -> int | None:
@@ -86,22 +88,24 @@ def _global_id(details: bytes | None) -> int | None:
     except DecodeError:
         return None
     values = {fields[n].field_number: fields[n].data for n in range(len(fields))}
-    facts = values.get(_GLOBAL_CORE_ID, 0)  # a zero is not stored
-    return facts if isinstance(facts, int) and facts < 2**32 else None
+    number = values.get(_GLOBAL_CORE_ID, 0)  # a zero is not stored
+    return number if isinstance(number, int) and number < 2**32 else None
 
 
 class TpuCommunication(XlaCommunication):
     """What a TPU adds: barriers, ids within the job, and offloads to SparseCores."""
 
     def wrapped(self, shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:
-        facts = super().wrapped(shard, definitions)
+        of_programs = super().wrapped(shard, definitions)
         if self.is_helper or not (typed := offloads.typed(shard)).height:
-            return facts
+            return of_programs
         typed = typed.filter(offload_type="OFFLOAD_COLLECTIVE")
         offloaded = definitions.join(
             typed, on=["plane_row", "program_id", "name"], how="semi", nulls_equal=True
         )
-        return pl.concat([facts, offloaded.select("op", wraps=pl.lit(OTHER))]).unique("op", keep="first")
+        return pl.concat([of_programs, offloaded.select("op", wraps=pl.lit(OTHER))]).unique(
+            "op", keep="first"
+        )
 
     def barriers(self, shard: Shard) -> pl.DataFrame:
         lines = (pl.col("line") == "XLA TraceMe") & (pl.col("core_type") == self.core_type)

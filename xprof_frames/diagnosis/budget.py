@@ -54,11 +54,9 @@ def _of_ops() -> dict[str, pl.Expr]:
     def reach(*columns: str) -> pl.Expr:
         return (pl.max_horizontal(0, *columns) / pl.col("whole_ps")).clip(0, _SHARE)
 
-    model, flops, least = (
-        reach("model_ps"),
-        reach("typed_ps", "flops_ps"),
-        reach("flops_ps", "bytes_ps", "typed_ps"),
-    )
+    model = reach("model_ps")
+    flops = reach("typed_ps", "flops_ps")
+    least = reach("flops_ps", "bytes_ps", "typed_ps")
     # A TPU's trace counts the extra passes of wide types among the FLOPs.
     typed = pl.when(core_type="TENSOR_CORE").then(flops).otherwise(reach("typed_ps"))
     activity, is_known = pl.col("activity"), pl.max_horizontal("flops_ps", "bytes_ps") > 0

@@ -86,11 +86,9 @@ def _of_pattern() -> pl.Expr:
 
 def _wide() -> tuple[pl.Expr, pl.Expr]:
     """Whether an op is slow for its 32-bit types, and what 16 bits would gain."""
-    time, operands, is_tpu = (
-        pl.col("self_time_ps"),
-        pl.col("operand_dtype"),
-        pl.col("core_type") == "TENSOR_CORE",
-    )
+    time = pl.col("self_time_ps")
+    operands = pl.col("operand_dtype")
+    is_tpu = pl.col("core_type") == "TENSOR_CORE"
     is_product = operands.is_in(["f32", "tf32"]).fill_null(False)
     wide, all_products = (
         time.filter(each).sum().over("run") for each in (is_product, operands.is_not_null())

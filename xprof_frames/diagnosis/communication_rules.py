@@ -27,10 +27,8 @@ _SHARE = pl.col("share")
 
 def _lateness(late: pl.DataFrame, devices: pl.DataFrame) -> pl.DataFrame:
     """Each run's worst straggler, with the share of the time that the others wait for it `in_collectives`."""
-    is_late, exposed = (
-        pl.col("is_straggler").fill_null(False),
-        pl.col("exposed_collective_ps") / pl.col("total_time_ps"),
-    )
+    is_late = pl.col("is_straggler").fill_null(False)
+    exposed = pl.col("exposed_collective_ps") / pl.col("total_time_ps")
     excess = (exposed.filter(~is_late).median().over("run") - exposed).clip(0)
     return computed(
         devices.lazy()
@@ -113,8 +111,8 @@ def _collective_advice(row: Row) -> tuple[str, str]:
     count, size = row["transfers"] or 0, row["moved_bytes"] or 0
     if count >= _MANY and 0 < size < count * _SMALL_BYTES:
         return (
-            f"; a step has {count:,.0f} of {bytes_text(size / count)} on average, too small for their "
-            "latency",
+            f"; a step has {count:,.0f} of {bytes_text(size / count)} on average, "
+            "too small for their latency",
             "Combine them: move collectives out of loops, reduce a whole pytree at once, or shard small "
             "arrays less.",
         )

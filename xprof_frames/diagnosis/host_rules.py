@@ -245,8 +245,7 @@ def launch_bound(waits: pl.DataFrame, split: pl.DataFrame, ops: pl.DataFrame) ->
             message = f"Python walks the model or its state on each call, for {SHARE} of the time"
             advice = (
                 "Pass jax.jit a pure function and plain arrays. With Flax NNX, call nnx.split once "
-                "before the "
-                "loop, and nnx.merge inside the function."
+                "before the loop, and nnx.merge inside the function."
             )
         else:
             message = f"Devices wait for work to be launched {SHARE} of the time"
@@ -279,8 +278,7 @@ def host_callback(waits: pl.DataFrame, ops: pl.DataFrame) -> Iterator[Finding]:
             f"Devices wait for a Python callback {SHARE} of the time, in {shorten(subject, 40)}"
             + at_line(row["user_file"], row["user_line"]),
             "Take the callback or jax.debug.print out of the step: return the values, and use them on "
-            "the host "
-            "afterwards. Or put it under lax.cond, so that it runs in few steps.",
+            "the host afterwards. Or put it under lax.cond, so that it runs in few steps.",
             op_times(row, row["name"][:20]),
             **line_of(row),
         )

@@ -68,8 +68,8 @@ def anonymize(
     """The runs as `run0`, `run1` and so on, each with its hosts as `host0`, `host1` and so on."""
     for prefix in (*prefixes, *prefixes.values()):
         expect("a source prefix", prefix, str, "text")
-    found = _paths_in(hosts)
-    paths, users = source_paths.relative(found), dict.fromkeys(source_paths.users(found), "user")
+    mentioned = _paths_in(hosts)
+    paths, users = source_paths.relative(mentioned), dict.fromkeys(source_paths.users(mentioned), "user")
     runs = {run: f"run{number}" for number, run in enumerate(by_run(hosts))}
     result = []
     for run, members in by_run(hosts).items():

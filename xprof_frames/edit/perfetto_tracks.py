@@ -48,10 +48,8 @@ def _flow_ends(shard: Shard, first_id: int) -> tuple[Array, Array]:
     recorded = recorded[~np.isin(recorded, np.append(causes, effects))]
     flows = event_data.own_stat(shard, "flow", recorded).fill_null(0).to_numpy()
     recorded_ids = (flows >> np.uint64(2)) & _RECORDED_FLOW_BITS | _RECORDED_FLOW_MARK
-    rows, ids = (
-        np.concatenate([causes, effects, recorded]),
-        np.concatenate([link_ids, link_ids, recorded_ids]),
-    )
+    rows = np.concatenate([causes, effects, recorded])
+    ids = np.concatenate([link_ids, link_ids, recorded_ids])
     order = np.argsort(rows, kind="stable")
     return rows[order], ids[order] + np.uint64(first_id)
 

@@ -33,10 +33,10 @@ def relative(paths: Iterable[str]) -> dict[str, str]:
     A library keeps its place below `site-packages`. Any other file keeps its place below the topmost folder
     that holds one of the files, which becomes `src`, `src2` and so on.
     """
-    found, own = {}, {}
+    shortened, own = {}, {}
     for path in paths:
         if installed := _INSTALLED.fullmatch("/" + "/".join(_parts(path))):
-            found[path] = installed[1] or installed[2]
+            shortened[path] = installed[1] or installed[2]
         elif re.search(r"\w\.\w+$", path):
             own[path] = _parts(path)
         else:  # a folder, whose own name may be a user's
@@ -49,5 +49,5 @@ def relative(paths: Iterable[str]) -> dict[str, str]:
             (each for each in above if each in folders and each[-1] not in ("home", "Users")), parts[:-1]
         )
         name = roots.setdefault(root, f"src{len(roots) + 1}" if roots else "src")
-        found[path] = "/".join([name, *parts[len(root) :]])
-    return found
+        shortened[path] = "/".join([name, *parts[len(root) :]])
+    return shortened

@@ -188,7 +188,7 @@ def _members(archive: Location, file: IO[bytes], limits: Limits) -> tuple[list[M
     file.seek(0)
     is_zip = magic in (b"PK\3\4", b"PK\5\6")
     stream = gzip.GzipFile(fileobj=file) if magic.startswith(_GZIP_MAGIC) else file
-    found, left_out = dict[tuple[str, ...], Member](), []
+    kept, left_out = dict[tuple[str, ...], Member](), []
     for entry in _zip_entries(file) if is_zip else _tar_entries(stream, budget):
         steps = re.split(r"[/\\]", entry.name.replace("\0", "\ufffd"))
         inside = tuple(step for step in steps if step not in ("", ".", ".."))
@@ -196,28 +196,28 @@ def _members(archive: Location, file: IO[bytes], limits: Limits) -> tuple[list[M
             continue
         member = Member.at(archive, inside)
         if not _MAY_BE_PROFILE.search(inside[-1]):
-            found[inside] = replace(member, cause="is not named like a profile")
+            kept[inside] = replace(member, cause="is not named like a profile")
             continue
         if entry.chunks is None:
             left_out.append(f"the link {entry.name!r}")
             continue
-        if inside in found:
+        if inside in kept:
             left_out.append(f"an earlier member named {entry.name!r}")
         budget.spend(entry.size)
         try:
             check_unpacked(entry.size, budget.packed, limits)
         except BadDataError as error:
-            found[inside] = replace(member, cause=str(error))
+            kept[inside] = replace(member, cause=str(error))
             continue
         try:
             packed, size = _repacked(entry.chunks, budget)
-            found[inside] = replace(member, packed=packed, size=size)
+            kept[inside] = replace(member, packed=packed, size=size)
         except _DAMAGE as error:
             if not is_zip:  # only a zip's members stand alone
                 raise
-            found[inside] = replace(member, cause=f"is damaged in the archive ({error!s:.200})")
-    paths = frozenset(member.absolute.path for member in found.values() if member.size)
-    members = [each if each.size else replace(each, siblings=paths) for each in found.values()]
+            kept[inside] = replace(member, cause=f"is damaged in the archive ({error!s:.200})")
+    paths = frozenset(member.absolute.path for member in kept.values() if member.size)
+    members = [each if each.size else replace(each, siblings=paths) for each in kept.values()]
     return sorted(members, key=lambda member: member.path), left_out
 
 

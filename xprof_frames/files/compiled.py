@@ -14,8 +14,8 @@ _HEAP_TRACES = 4  # the field of a buffer assignment that has the lives of tempo
 
 def _fields(message: bytes) -> list[tuple[int, bytes]]:
     """The number and content of each field of a protobuf message."""
-    found = wire.fields(memoryview(message), 0, len(message))
-    return [(field.number, message[field.body : field.end]) for field in found]
+    fields = wire.fields(memoryview(message), 0, len(message))
+    return [(field.number, message[field.body : field.end]) for field in fields]
 
 
 def _loaded_programs() -> Iterator[tuple[str, bytes]]:

@@ -61,10 +61,12 @@ def matches(pattern: Location, base: Location) -> list[Location]:
         direct = [file for file in every if _fits(file.parts, pattern.parts)]
         below = [file for file in every if _fits(file.parts, (*pattern.parts, "**"))]
     else:
-        found = [Location(path) for path in sorted(glob.glob(pattern.path, recursive=True))]
-        direct = [each for each in found if each.kind() == "file"]
+        matching = [Location(path) for path in sorted(glob.glob(pattern.path, recursive=True))]
+        direct = [each for each in matching if each.kind() == "file"]
         below = [
-            file for each in found for file in (each.files(UNLISTED) if each.kind() == "folder" else [each])
+            file
+            for each in matching
+            for file in (each.files(UNLISTED) if each.kind() == "folder" else [each])
         ]
     if profiles := _captures(below):
         return profiles

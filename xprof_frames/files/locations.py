@@ -133,8 +133,8 @@ class Location:
                 import pyarrow.fs
 
                 selector = pyarrow.fs.FileSelector(self.path, allow_not_found=True, recursive=True)
-                found = self.filesystem.get_file_info(selector)
-                paths = [info.path for info in found if info.is_file]
+                infos = self.filesystem.get_file_info(selector)
+                paths = [info.path for info in infos if info.is_file]
             else:
                 paths = list(_walk(self.path, set(), stand_in)) if self.kind() else []
         return [replace(self, path=path) for path in sorted(paths)]

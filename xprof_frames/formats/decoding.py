@@ -85,7 +85,7 @@ class TextDecoder:
         return self.text(bytes(unpacked))
 
     def problems(self) -> tuple[Problem, ...]:
-        found = [
+        counted = [
             Problem(
                 "info", "invalid_utf8", "strings are not UTF-8; bad bytes read as U+FFFD", len(self._invalid)
             ),
@@ -96,7 +96,7 @@ class TextDecoder:
                 len(self._broken),
             ),
         ]
-        return tuple(problem for problem in found if problem.count)
+        return tuple(problem for problem in counted if problem.count)
 
 
 def stat_name(name: str | None, stat_id: int) -> str:

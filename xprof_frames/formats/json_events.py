@@ -57,7 +57,7 @@ def pieces(data: memoryview, losses: list[str] | None) -> list[Piece]:
 
     spans = _spans(data)
     parsed = in_threads(parse, spans)
-    found = [each for each in parsed if each]
+    readable = [each for each in parsed if each]
     if bad := [span for span, each in zip(spans, parsed, strict=True) if not each]:
         start, stop = bad[0]
         is_closed = re.search(rb"\]\s*\Z" if is_bare_list else rb"(\]|\}\s*)\s*\}\s*\Z", data[-256:])
@@ -65,18 +65,18 @@ def pieces(data: memoryview, losses: list[str] | None) -> list[Piece]:
             cause = f"is JSON that is cut off or damaged at its end, at byte {stop:,}"
         else:
             cause = f"is malformed JSON between bytes {start:,} and {stop:,}"
-        if losses is None or not found:
-            advice = "; on_error='salvage' or --on-error salvage reads what is left" if found else ""
+        if losses is None or not readable:
+            advice = "; on_error='salvage' or --on-error salvage reads what is left" if readable else ""
             raise BadDataError(cause + advice)
         losses.append(cause)
-    return found
+    return readable
 
 
 def _spans(data: memoryview) -> list[tuple[int, int]]:
     """Ranges of whole events. The last event stands alone, so that a cut-off file loses only that."""
     commas = [-1]
-    while found := _BETWEEN_EVENTS.search(data, commas[-1] + PIECE_BYTES):
-        commas.append(found.start(1))
+    while boundary := _BETWEEN_EVENTS.search(data, commas[-1] + PIECE_BYTES):
+        commas.append(boundary.start(1))
     commas += [each.start(1) for each in _BETWEEN_EVENTS.finditer(data, commas[-1] + 1)][-1:]
     return list(zip([comma + 1 for comma in commas], [*commas[1:], len(data)], strict=True))
 
@@ -85,8 +85,8 @@ def _has_keys(text: bytes, count: int) -> bool:
     """Whether a colon follows just this many quotes that are not escaped."""
     # Comparing 16-bit numbers is ten times as fast as `bytes.count`, and releases the GIL.
     pairs = (np.frombuffer(text, np.uint16, (len(text) - start) // 2, start) for start in (0, 1))
-    found = sum(np.count_nonzero(each == _KEY_END) for each in pairs)
-    return count == found or count == found - text.count(b'\\":')
+    key_ends = sum(np.count_nonzero(each == _KEY_END) for each in pairs)
+    return count == key_ends or count == key_ends - text.count(b'\\":')
 
 
 def _entries(text: bytes, known_args: dict[str, None]) -> pl.Series | None:

@@ -97,13 +97,13 @@ def _problems(pieces: Sequence[Piece], count: int) -> tuple[Problem, ...]:
         "the capture is probably missing; read the .xplane.pb file, or trace less"
     )
     others = "entries are not complete events (ph X, with numbers for times and ids), and were left out"
-    found = (
+    counted = (
         Problem("warning", "event_cap", capped, int(abs(count - cap) <= cap // 100)),
         Problem("warning", "json_entries", others, sum(each.others for each in pieces)),
         Problem("info", "invalid_utf8", "some text is not UTF-8", int(any(p.has_bad_text for p in pieces))),
         _LACKS,
     )
-    return tuple(each for each in found if each.count)
+    return tuple(each for each in counted if each.count)
 
 
 def _planes(names: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
@@ -153,10 +153,10 @@ def _args(pieces: Sequence[Piece]) -> dict[str, pl.DataFrame]:
         for key, part in piece.args.items():
             parts[key].append(pl.DataFrame([part["row"] + first, part["value"]]))
         first += piece.events.height
-    for key, found in parts.items():
-        if len({each["value"].dtype for each in found}) > 1:
-            parts[key] = [each.cast({"value": pl.String}) for each in found]
-    return {key: pl.concat(found) for key, found in parts.items()}
+    for key, of_key in parts.items():
+        if len({each["value"].dtype for each in of_key}) > 1:
+            parts[key] = [each.cast({"value": pl.String}) for each in of_key]
+    return {key: pl.concat(of_key) for key, of_key in parts.items()}
 
 
 def _entries(
@@ -165,9 +165,9 @@ def _entries(
     """Each event's row in the metadata, and the metadata. Args that move onto the entries leave `args`."""
     keys = events.select("plane", "is_op", "name")
     for key in args.keys() & {"long_name", *TPU_METADATA_STATS}:
-        found = args[key]
-        moves = events["is_tpu"].gather(found["row"]) | (key == "long_name")
-        args[key], moved = found.filter(~moves), found.filter(moves)
+        values = args[key]
+        moves = events["is_tpu"].gather(values["row"]) | (key == "long_name")
+        args[key], moved = values.filter(~moves), values.filter(moves)
         positions = pl.Series(dtype=pl.UInt32).extend_constant(None, events.height)
         positions = positions.scatter(moved["row"], np.arange(moved.height, dtype=np.uint32))
         keys = keys.with_columns(moved["value"].gather(positions).alias(key))
@@ -193,8 +193,10 @@ def _program_ids(events: pl.DataFrame, lines: pl.DataFrame) -> pl.Series:
     )
     modules = modules.with_columns(pl.col("id").cast(pl.UInt64, wrap_numerical=True)).sort("start")
     ops = events.select("plane", "start", "is_op").with_row_index().sort("start")
-    found = ops.join_asof(modules, on="start", by="plane", check_sortedness=False).sort("index")
-    return found.select(pl.when(pl.col("is_op") & (pl.col("start") <= pl.col("end"))).then("id")).to_series()
+    in_modules = ops.join_asof(modules, on="start", by="plane", check_sortedness=False).sort("index")
+    return in_modules.select(
+        pl.when(pl.col("is_op") & (pl.col("start") <= pl.col("end"))).then("id")
+    ).to_series()
 
 
 def _symbol_id(name: str | None) -> int:
@@ -222,11 +224,11 @@ def _stats(args: dict[str, pl.DataFrame]) -> dict[str, Stat]:
     return {key: stat for key, stat in stats.items() if len(stat.owners)}
 
 
-def _stat(found: pl.DataFrame) -> Stat:
+def _stat(rows: pl.DataFrame) -> Stat:
     """JAX writes every arg as text. The stat is a number if all its values are numbers."""
-    if not found["value"].dtype.is_integer():
-        found = found.filter(pl.col("value") != _NO_VALUE)
-    values, owners = found["value"], found["row"].to_numpy()
+    if not rows["value"].dtype.is_integer():
+        rows = rows.filter(pl.col("value") != _NO_VALUE)
+    values, owners = rows["value"], rows["row"].to_numpy()
 
     def stat(kind: Kind | np.ndarray, bits: np.ndarray, **pools: pl.Series) -> Stat:
         return Stat(owners, np.full(len(owners), kind, np.uint8), bits.view(np.uint64), **pools)

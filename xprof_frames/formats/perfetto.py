@@ -71,10 +71,8 @@ def annotations(columns: Sequence[pl.Series]) -> list[Encoded]:
     if not (columns := [each for each in columns if each.count()]):
         return []
     owners = np.concatenate([each.is_not_null().arg_true().to_numpy() for each in columns])
-    values, order = (
-        encode.concatenate([_annotation(each.drop_nulls()) for each in columns]),
-        np.argsort(owners, kind="stable"),
-    )
+    values = encode.concatenate([_annotation(each.drop_nulls()) for each in columns])
+    order = np.argsort(owners, kind="stable")
     return [encode.grouped(encode.gather(values, order), owners, len(columns[0]))]
 
 

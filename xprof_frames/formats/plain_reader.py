@@ -71,10 +71,8 @@ class _StatCollector:
         return self.texts.setdefault(text, len(self.texts))
 
     def stats(self) -> Stats:
-        texts, blobs = (
-            pl.Series(list(self.texts), dtype=pl.String),
-            pl.Series(list(self.blobs), dtype=pl.Binary),
-        )
+        texts = pl.Series(list(self.texts), dtype=pl.String)
+        blobs = pl.Series(list(self.blobs), dtype=pl.Binary)
         columns = {name: np.array(self.values[name], np.uint64).T for name in sorted(self.values)}
         return {
             name: Stat(owners.astype(np.uint32), kinds.astype(np.uint8), bits.copy(), texts, blobs)

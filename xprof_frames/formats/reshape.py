@@ -137,15 +137,15 @@ def split(space: Space, plane_counts: Sequence[int]) -> Iterator[Space]:
     )
 
     def stats_of(stats: Stats, owners: Array) -> list[Stats]:
-        found: list[dict[str, Stat]] = [{} for _ in plane_counts]
+        of_parts: list[dict[str, Stat]] = [{} for _ in plane_counts]
         for name, stat in stats.items():
             cuts = np.searchsorted(stat.owners, owners.astype(np.uint32))
             moved = replace(
                 stat, owners=stat.owners - np.repeat(owners[:-1].astype(np.uint32), np.diff(cuts))
             )
             for part in np.flatnonzero(np.diff(cuts)):
-                found[part][name] = moved.at(slice(cuts[part], cuts[part + 1]))
-        return list(found)
+                of_parts[part][name] = moved.at(slice(cuts[part], cuts[part + 1]))
+        return list(of_parts)
 
     plane_stats, event_stats = stats_of(space.plane_stats, planes), stats_of(space.event_stats, events)
     metadata_stats = stats_of(space.metadata_stats, bounds["metadata"])

@@ -56,8 +56,8 @@ class _StatIds:
 
     def of_texts(self, texts: pl.Series) -> Array:
         if id(texts) not in self._of_texts:
-            found = texts.to_frame("name").join(self.ids, on="name", how="left", maintain_order="left")
-            self._of_texts[id(texts)] = texts, found["id"].fill_null(self.dangling).to_numpy()
+            numbered = texts.to_frame("name").join(self.ids, on="name", how="left", maintain_order="left")
+            self._of_texts[id(texts)] = texts, numbered["id"].fill_null(self.dangling).to_numpy()
         return self._of_texts[id(texts)][1]
 
 

@@ -374,24 +374,24 @@ class _Assignment:
         sums = defaultdict[int, Counter[str]](Counter)
         for each in buffers:
             if each.is_live_at_peak:
-                found = sums[each.memory_space]
-                found[each.kind] += each.bytes_at_peak
-                found["untraced"] += each.bytes_at_peak if each.buffer_id is None else 0
-                found["batch"] += each.bytes_at_peak if each.grows_with_batch else 0
-                found["padding"] += each.padding_bytes or 0
-                found["donatable"] += each.bytes_at_peak if each.could_donate else 0
+                sizes = sums[each.memory_space]
+                sizes[each.kind] += each.bytes_at_peak
+                sizes["untraced"] += each.bytes_at_peak if each.buffer_id is None else 0
+                sizes["batch"] += each.bytes_at_peak if each.grows_with_batch else 0
+                sizes["padding"] += each.padding_bytes or 0
+                sizes["donatable"] += each.bytes_at_peak if each.could_donate else 0
         for allocation in self.allocations:
             if not allocation.is_thread_local:
                 sums[allocation.memory_space]["total"] += allocation.size
-        for space, found in sorted(sums.items()):
-            parts = {f"{name}_bytes": found[name] for name in _PARTS}
-            peak = sum(found[kind] for kind in KINDS)
+        for space, sizes in sorted(sums.items()):
+            parts = {f"{name}_bytes": sizes[name] for name in _PARTS}
+            peak = sum(sizes[kind] for kind in KINDS)
             yield Peak(
                 space,
                 peak,
                 **parts,
                 peak_position=self.heaps[space].peak_position,
-                batch_bytes=None if self.growing is None or found["untraced"] else found["batch"],
+                batch_bytes=None if self.growing is None or sizes["untraced"] else sizes["batch"],
             )
 
     def moments(self) -> Iterator[Moment]:

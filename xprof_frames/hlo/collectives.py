@@ -140,5 +140,5 @@ def meshes(module: HloModuleProto) -> list[str]:
 
 def size_of(instruction: Instruction, module: Module) -> tuple[int | None, int | None]:
     """The `payload_bytes` and `group_size` of an instruction; None unless it is a collective."""
-    found = from_instruction(instruction, module)
-    return (found.payload_bytes, found.group_size) if found else (None, None)
+    collective = from_instruction(instruction, module)
+    return (collective.payload_bytes, collective.group_size) if collective else (None, None)

@@ -135,12 +135,12 @@ def places(
         [schedule.by_name.get(op or "") or kernel(name) for name, op in own],
         context(after),
     )
-    lane, found = _lanes(window[1], is_concurrent), {}
+    lane, of_lanes = _lanes(window[1], is_concurrent), {}
     for name in dict.fromkeys(map(lane, window[1])):
         earlier, inside, later = ([each for each in part if lane(each) == name] for part in window)
         among = {each for each in schedule.launchers if lane(each) == name}
         fitted = _fit(schedule, earlier, inside, later, among) or _fit(schedule, [], inside, [], among)
         if not fitted and name == "compute":  # Then nothing vouches for this being the graph's program.
             return [None] * len(own)
-        found[name] = iter(fitted or ())
-    return [next(found[lane(each)], None) for each in window[1]]
+        of_lanes[name] = iter(fitted or ())
+    return [next(of_lanes[lane(each)], None) for each in window[1]]

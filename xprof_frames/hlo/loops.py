@@ -44,15 +44,15 @@ def _from_scope(provenance: str) -> _Place:
 def loops(shard: Shard, definitions: pl.DataFrame) -> pl.DataFrame:
     """`Backend.loops` for ops of XLA. An op whose program is missing is placed by its scope."""
     of_module: dict[Module, dict[str, _Place]] = {}
-    found = []
+    places = []
     ops = definitions.select("host_key", "program_id", "name", "provenance")
     for host, number, name, provenance in ops.rows():
         if (name or "").startswith("command_buffer"):  # the kernels of many instructions
-            found.append(_Place())
+            places.append(_Place())
         elif model := programs.model(shard, host, number):
             if model.module not in of_module:
                 of_module[model.module] = _places(model.module)
-            found.append(of_module[model.module].get(name, _Place()))
+            places.append(of_module[model.module].get(name, _Place()))
         else:
-            found.append(_from_scope(provenance or ""))
-    return pl.DataFrame(found, _SCHEMA, orient="row")
+            places.append(_from_scope(provenance or ""))
+    return pl.DataFrame(places, _SCHEMA, orient="row")

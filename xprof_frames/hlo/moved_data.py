@@ -18,8 +18,8 @@ class Copy(NamedTuple):
 
 def _space(array: Shape) -> int:
     """The memory space that an array's layout names."""
-    found = re.search(r"S\((\d{1,9})\)", array.tiling)
-    return int(found[1]) if found else _MAIN
+    marked = re.search(r"S\((\d{1,9})\)", array.tiling)
+    return int(marked[1]) if marked else _MAIN
 
 
 def _direction(source: Shape, target: Shape) -> str:

@@ -69,7 +69,7 @@ class Schedule:
         self, launcher: Launcher | None, among: Collection[Launcher], back_penalty: int
     ) -> dict[Launcher, int]:
         """Those `among` these that may launch next, or first, with a penalty for what is passed over."""
-        found: dict[Launcher, int] = {}
+        penalties: dict[Launcher, int] = {}
         tie_break, seen = itertools.count(1), set[_Point]()
         waiting = [(0, 0, self._after[launcher] if launcher else self._start)]
         while waiting:
@@ -78,11 +78,11 @@ class Schedule:
                 continue
             seen.add(point)
             if (here := self._launcher_at.get(point)) and here in among:
-                found[here] = penalty
+                penalties[here] = penalty
                 if here.silence is None:
                     continue
                 penalty += here.silence
             for ways, more in ((self._ways[point], 0), (self._ways_back[point], back_penalty)):
                 for way in ways:
                     heapq.heappush(waiting, (penalty + more, next(tie_break), way))
-        return found
+        return penalties

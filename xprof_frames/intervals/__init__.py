@@ -129,8 +129,8 @@ def gaps(
     is_inner = spans.groups[last[:-1]] == spans.groups[first[1:]]
     before, after = last[:-1][is_inner], first[1:][is_inner]
     openings = spans.frame.select(*columns.by, pl.col(end).alias(start))[before]
-    found = columns.stretches(openings, spans.frame[start].gather(after))
-    return found.with_columns(row_before=before, row_after=after) if neighbours else found
+    between = columns.stretches(openings, spans.frame[start].gather(after))
+    return between.with_columns(row_before=before, row_after=after) if neighbours else between
 
 
 def covered(

@@ -40,9 +40,9 @@ def parents(starts: Array, ends: Array) -> Array:
     order = nesting_order(starts, ends)
     if order is None:
         return _sorted_parents(ends)
-    found = _sorted_parents(ends[order])
-    result = np.empty_like(found)
-    result[order] = np.where(found < 0, -1, order[found])
+    in_order = _sorted_parents(ends[order])
+    result = np.empty_like(in_order)
+    result[order] = np.where(in_order < 0, -1, order[in_order])
     return result
 
 
@@ -57,8 +57,8 @@ def _sorted_parents(ends: Array) -> Array:
     reach = np.append(ends[0], ends[openers])
     outside = np.flatnonzero(np.repeat(reach, followers) < ends)
     latest = np.searchsorted(openers, outside) - 1
-    found = last_reaching(ends[openers], latest, ends[outside])
-    result[outside] = np.where(found < 0, -1, openers[found])
+    holders = last_reaching(ends[openers], latest, ends[outside])
+    result[outside] = np.where(holders < 0, -1, openers[holders])
     return result
 
 
@@ -156,8 +156,8 @@ def containers(starts: Array, ends: Array, outer_starts: Array, outer_ends: Arra
     order = nesting_order(outer_starts, outer_ends)
     if order is not None:
         outer_starts, outer_ends = outer_starts[order], outer_ends[order]
-    found = last_reaching(outer_ends, bins(outer_starts, starts), ends)
-    return found if order is None else np.where(found < 0, -1, order[found])
+    holders = last_reaching(outer_ends, bins(outer_starts, starts), ends)
+    return holders if order is None else np.where(holders < 0, -1, order[holders])
 
 
 def overlaps(starts: Array, ends: Array, other_starts: Array, other_ends: Array) -> tuple[Array, Array]:

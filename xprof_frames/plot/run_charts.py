@@ -69,10 +69,8 @@ def trend(values: pl.DataFrame, count: int = 8) -> Chart:
     largest = (
         values.group_by("name").agg(pl.col("value").max()).sort(-pl.col("value"), "name").head(count)["name"]
     )
-    rows, runs = (
-        values.filter(pl.col("name").is_in(largest.implode())),
-        values["run"].unique(maintain_order=True),
-    )
+    rows = values.filter(pl.col("name").is_in(largest.implode()))
+    runs = values["run"].unique(maintain_order=True)
     size, unit = base.scaled(rows["value"], units.scale_of(metric) or [(1, "")])
     named = values.unique("run", maintain_order=True)["label" if "label" in values.columns else "run"]
     run_labels, group_labels = base.labels(named.to_list(), 40), base.labels(largest.to_list(), 30)

@@ -113,10 +113,8 @@ def step_timeline(profile: Profile, step: dict[str, Any]) -> Chart | None:
             pl.col("what").get((_END - _START).arg_max()),
         )
     )
-    alt, title = (
-        base.altair(),
-        f"Step {step['step']} on {shorten(step['host'], 30)} {step['device']}: {time_text(length)}",
-    )
+    alt = base.altair()
+    title = f"Step {step['step']} on {shorten(step['host'], 30)} {step['device']}: {time_text(length)}"
     rows = marks.select("start", "end", "colour", "what", label=base.legend_labels(marks["row"]))
     drawn: Chart = (
         base.chart(rows, title, width=680)

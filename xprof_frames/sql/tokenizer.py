@@ -76,9 +76,9 @@ def _is_conversion(before: Token, number: Token) -> bool:
 
 def tokens_of(text: str) -> list[Token]:
     """The text's tokens, with each time as a number of picoseconds."""
-    found, tokens = _split(text), list[Token]()
+    pieces, tokens = _split(text), list[Token]()
     clauses = [""]  # the clause that is open at each depth of brackets
-    for token, following in zip(found, [*(each.key for each in found[1:]), ";"], strict=False):
+    for token, following in zip(pieces, [*(each.key for each in pieces[1:]), ";"], strict=False):
         if token.text in ("(", "["):
             clauses.append("")
         elif token.text in (")", "]") and len(clauses) > 1:

@@ -34,16 +34,16 @@ def batches(tasks: Sequence[Task], has_workers: bool) -> list[list[int]]:
     Each batch runs the same queries, which hold the GIL. So only workers gain from more and smaller batches.
     """
     most = min(len(tasks) // pl.thread_pool_size(), _BATCH_FILES) if has_workers else _BATCH_FILES
-    found: list[list[int]] = []
+    groups: list[list[int]] = []
     room = 0
     for position, task in enumerate(tasks):
         size = _weight(task.source)
-        if size > room or len(found[-1]) >= most:
-            found.append([])
+        if size > room or len(groups[-1]) >= most:
+            groups.append([])
             room = _BATCH_BYTES
-        found[-1].append(position)
+        groups[-1].append(position)
         room -= size
-    return found
+    return groups
 
 
 def _weight(source: Input) -> int:

@@ -31,9 +31,9 @@ def _unused(store: Store, index: Index) -> dict[str, list[Location]]:
     unused: dict[str, list[Location]] = {}
     for file in store.root.files():
         path = "/".join(file.parts[len(store.root.parts) :])
-        found = _PART.match(path)
-        if found and found.groups() not in named and not any(found["key"] in name for name in unreadable):
-            unused.setdefault(found[0], []).append(file)
+        part = _PART.match(path)
+        if part and part.groups() not in named and not any(part["key"] in name for name in unreadable):
+            unused.setdefault(part[0], []).append(file)
         elif _HALF_WRITTEN.search(path):
             unused[path] = [file]
     return unused

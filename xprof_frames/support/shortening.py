@@ -13,13 +13,13 @@ _ARGUMENTS = re.compile(r"(?<=[\w>])\((?=.*[,*&]).*\)$")  # of a C++ function, s
 
 def _forks(ordered: Sequence[str]) -> dict[str, list[int]]:
     """For each name, the positions at which it first differs from one of those before it."""
-    found: dict[str, list[int]] = {ordered[0]: []}
+    forks: dict[str, list[int]] = {ordered[0]: []}
     for before, name in pairwise(ordered):
         shared = len(commonprefix([before, name]))  # noqa: RUF071 (these are no paths)
-        found[name] = [position for position in found[before] if position < shared]
+        forks[name] = [position for position in forks[before] if position < shared]
         if shared < len(before):  # Where the other name merely ends, no word is worth its room.
-            found[name].append(shared)
-    return found
+            forks[name].append(shared)
+    return forks
 
 
 def _joined(words: Sequence[str], kept: set[int]) -> str:

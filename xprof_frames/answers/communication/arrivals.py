@@ -16,10 +16,8 @@ from xprof_frames.tables.timeline import states
 @per_filter
 def measured(shard: Shard, with_fills: bool) -> pl.DataFrame:
     """The transfers with their sizes, `step`, and `exposed_ps`: the time that other work did not hide."""
-    moved, is_copy = (
-        transfers.described(shard, transfers.transfers(shard, with_fills)),
-        pl.col("activity") == "copy",
-    )
+    moved = transfers.described(shard, transfers.transfers(shard, with_fills))
+    is_copy = pl.col("activity") == "copy"
     by_collectives = pl.when(is_copy).then(states.covered(shard, moved, "collective")).otherwise(0)
     return moved.with_columns(
         step_marks.step_column(shard, moved["event_id"]),

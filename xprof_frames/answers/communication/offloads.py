@@ -62,7 +62,7 @@ def _offloads(shard: Shard) -> pl.DataFrame:
     start, end = pl.col("start_ps"), pl.col("end_ps")
     # A launch with no done op blocks the TensorCore, if it lasts to the end of the execution.
     blocked = pl.when(pl.col("launch_end_ps") >= end).then(end - pl.max_horizontal(start, "launch_start_ps"))
-    found = (
+    joined = (
         executions.join(times, on="event_id", how="left")
         .with_columns(pl.col("sparsecore_time_ps").fill_null(0))
         .join(launches, on="launch_event_id", how="full", coalesce=True)
@@ -81,7 +81,7 @@ def _offloads(shard: Shard) -> pl.DataFrame:
         )
         .sort("host_key", "chip", pl.coalesce("launch_start_ps", start), "core", "event_id")
     )
-    return OFFLOADS.conform(shard.labelled(shard.visible(found, "event_id", "launch_event_id")))
+    return OFFLOADS.conform(shard.labelled(shard.visible(joined, "event_id", "launch_event_id")))
 
 
 ANSWER = Answer(

@@ -113,11 +113,11 @@ def _in_steps(shard: Shard) -> pl.DataFrame:
         .cast(pl.Int64)
     )
     reach = pl.coalesce(pl.col("start_ps") + pl.col("period_ps"), pl.col("end_ps") + 2 * gap)
-    periods = step_windows.windows(shard.whole).select(
+    steps = step_windows.windows(shard.whole).select(
         "step", "start_ps", end_ps=reach, leader_key="device_key"
     )
     outside = timed["step"].is_null().arg_true()
-    outside_steps = step_annotations.steps_at(timed[outside], periods, "leader_key")
+    outside_steps = step_annotations.steps_at(timed[outside], steps, "leader_key")
     return timed.with_columns(
         timed["step"].clone().scatter(outside, outside_steps), is_marked=pl.col("step").is_not_null()
     )

@@ -37,9 +37,9 @@ def labelled(runs: pl.DataFrame) -> pl.DataFrame:
 
 def titles(runs: pl.DataFrame) -> list[str]:
     """Labels that stand alone. A lone file outside a logdir goes by its own name, and not by its folder's."""
-    found, depth = [], 1 + max(run.count("/") for run in runs["run"])
+    shown, depth = [], 1 + max(run.count("/") for run in runs["run"])
     for label, files in zip(labels(runs, least_folders=depth), runs["files"].to_list(), strict=True):
         parts = _parts(files[0])
         is_loose = len(files) == 1 and not _PLUGIN_FOLDERS.search(files[0] or "")
-        found.append(f"{label}/{parts[-1]}" if is_loose and parts[-2:-1] == [label] else label)
-    return found
+        shown.append(f"{label}/{parts[-1]}" if is_loose and parts[-2:-1] == [label] else label)
+    return shown

@@ -154,7 +154,7 @@ def plan(
         if by:
             raise UsageError(f"{metric} belongs to a whole run, and takes no `by`")
         check_depth([], depth)
-        values: Plan = Combined(lambda found: found.select("run", name=pl.lit("total")), of_runs)
+        values: Plan = Combined(lambda rows: rows.select("run", name=pl.lit("total")), of_runs)
     elif metric == largest_program.METRIC:
         values = _peaks(by, depth)
     else:

@@ -52,7 +52,7 @@ def _step_times(shard: Shard, each_step: bool) -> pl.DataFrame:
     """The steps that may count, with their `time_ps`, its `basis`, and what to `remark` on them."""
     period, duration = pl.col("period_ps"), pl.col("duration_ps")
     usual_gap = (period - duration).filter("is_steady").median().over("device_key").cast(pl.Int64)
-    periods = step_windows.windows(shard).lazy().filter(~pl.col("is_helper"), pl.col("device").is_not_null())
+    steps = step_windows.windows(shard).lazy().filter(~pl.col("is_helper"), pl.col("device").is_not_null())
     time: pl.Expr
     remark: pl.Expr
     if each_step:
@@ -67,11 +67,11 @@ def _step_times(shard: Shard, each_step: bool) -> pl.DataFrame:
             .then(pl.lit("a warm-up step"))
         )
     else:
-        periods = periods.filter("is_steady")
+        steps = steps.filter("is_steady")
         basis = pl.when(period.is_null()).then(_DURATIONS).otherwise(_PERIODS)
         time = pl.coalesce(period, duration)
         remark = pl.when(period.is_null()).then(pl.lit("no steady step has a next one: over its duration"))
-    return periods.select(*_STEP, basis=basis, time_ps=time, remark=remark).collect(engine="in-memory")
+    return steps.select(*_STEP, basis=basis, time_ps=time, remark=remark).collect(engine="in-memory")
 
 
 def _times(shard: Shard, each_step: bool) -> pl.DataFrame:
@@ -83,8 +83,8 @@ def _times(shard: Shard, each_step: bool) -> pl.DataFrame:
         time_ps=pl.col("end_ps") - pl.col("start_ps"),
         remark=pl.lit("no steady steps: over the time from each device's first op to its last"),
     )
-    periods = devices.labelled(shard, pl.concat([_step_times(shard, each_step), spans], how="diagonal"))
-    return periods.join(
+    times = devices.labelled(shard, pl.concat([_step_times(shard, each_step), spans], how="diagonal"))
+    return times.join(
         hardware.hardware(shard.whole).select("run", "host", *_PEAKS), on=["run", "host"]
     ).select("run", *_PLACES, "basis", "time_ps", "remark", *_PEAKS)
 

@@ -163,14 +163,14 @@ def _pauses(shard: Shard, events: pl.DataFrame, runtime: pl.DataFrame) -> pl.Laz
     return pl.concat([finishing, judged]).drop_nulls("cause").select("line", "start_ps", "end_ps", "cause")
 
 
-def _walks(events: pl.DataFrame, runtime: pl.DataFrame, visits: pl.LazyFrame) -> list[pl.LazyFrame]:
+def _walks(events: pl.DataFrame, runtime: pl.DataFrame, entered: pl.LazyFrame) -> list[pl.LazyFrame]:
     """When Python flattens or rebuilds pytrees, such as a model's, for the function that is `called`."""
     if not (walks := events.filter(role="pytree")).height:
         return []
     starts = events.filter(role="call").select("line", "start_ps", end_ps=_START + 1)
     plain = intervals.covered(walks, starts, "line").filter(covered_ps=0)
     spans = intervals.subtract(plain, runtime.filter(_ROLE != "call"), "line").lazy().sort("end_ps")
-    calls = visits.filter(role="call").select("line", "called", "end_ps")
+    calls = entered.filter(role="call").select("line", "called", "end_ps")
     called = spans.join_asof(calls, on="end_ps", by="line", strategy="forward", check_sortedness=False)
     return [called.with_columns(cause=pl.lit("dispatch"), detail=pl.lit("pytree"))]
 
@@ -205,7 +205,7 @@ def causes(shard: Shard, lines: pl.Series) -> pl.DataFrame:
     compiled = (
         events.lazy().filter(_CAUSE == "compile").select("line", compiled_ps="end_ps").sort("compiled_ps")
     )
-    visits = (
+    entered = (
         runtime.lazy()
         .with_columns(
             cause=_CAUSE,
@@ -218,7 +218,7 @@ def causes(shard: Shard, lines: pl.Series) -> pl.DataFrame:
         .drop("host_key")
     )
     # A call compiles from its start to the end of its last compilation.
-    compiling = visits.filter(pl.col("compiled_ps") > _START).with_columns(
+    compiling = entered.filter(pl.col("compiled_ps") > _START).with_columns(
         end_ps="compiled_ps", cause=pl.lit("compile")
     )
     in_framework = intervals.subtract(events.filter(role="framework"), runtime, "line").lazy()
@@ -227,7 +227,7 @@ def causes(shard: Shard, lines: pl.Series) -> pl.DataFrame:
         _pauses(shard, events, runtime)
         .sort("start_ps", maintain_order=True)
         .join_asof(
-            visits.select("line", "called", at="start_ps").sort("at"),
+            entered.select("line", "called", at="start_ps").sort("at"),
             left_on="start_ps",
             right_on="at",
             by="line",
@@ -242,7 +242,7 @@ def causes(shard: Shard, lines: pl.Series) -> pl.DataFrame:
     )
     return computed(
         pl.concat(
-            [compiling, *_walks(events, runtime, visits), visits, in_framework, pauses, in_own_code],
+            [compiling, *_walks(events, runtime, entered), entered, in_framework, pauses, in_own_code],
             how="diagonal",
         )
     )
@@ -299,10 +299,8 @@ def subjects(shard: Shard, gaps: pl.DataFrame) -> pl.DataFrame:
         others = others.with_columns(end_ps=_START + 1) if is_start else others
         return pl.lit(intervals.covered(named, others, "line")["covered_ps"])
 
-    length, is_nameless = (
-        _END - _START,
-        pl.lit(shard.space.metadata["name"][named["entry"]]).str.ends_with(">"),
-    )
+    length = _END - _START
+    is_nameless = pl.lit(shard.space.metadata["name"][named["entry"]]).str.ends_with(">")
     # What the runtime or the framework calls back is part of them.
     is_called_back = covered_by(*(set(_CAUSE_OF_ROLE) - {"iterator"}), "framework", "pytree") == length
     launches = covered_by("call", is_start=True) > 0

@@ -27,10 +27,8 @@ def costs(shard: Shard) -> pl.DataFrame:
     rows = shard.kept_of(shard.space.rows_of(lines))
     # What the host did before its first op, or after its last, held up none of them.
     spans = devices.described(shard, ops.extents(shard), "host_key")
-    starts, offsets = (
-        layout.own_times(shard, rows)[0],
-        clocks.offsets(shard)["offset_ps"][spans["device_key"]].fill_null(0),
-    )
+    starts = layout.own_times(shard, rows)[0]
+    offsets = clocks.offsets(shard)["offset_ps"][spans["device_key"]].fill_null(0)
     spans = shard.names.join(
         spans.with_columns(pl.col("start_ps", "end_ps") + offsets).group_by("host_key").agg(SPAN),
         on="host_key",

@@ -62,10 +62,10 @@ _LARGEST_COUNTED_ID = 2**31  # CPUs and GPUs count their programs, and TPUs hash
 
 def _carried(shard: Shard) -> pl.DataFrame:
     """The `host_key`, `program_id` and function `key` of each program in the metadata planes."""
-    compiled = carried.with_ids(
+    known = carried.with_ids(
         carried.identify(shard, carried.entry_rows(shard)).unique(), carried.run_ids(shard)
     )
-    return compiled.select(pl.col("host_key").cast(pl.UInt32), "program_id", key=_MODULE_KEY)
+    return known.select(pl.col("host_key").cast(pl.UInt32), "program_id", key=_MODULE_KEY)
 
 
 def _with_programs(shard: Shard, compiled: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:

@@ -92,12 +92,12 @@ class Backend:
         """The transfers that the trace shows as one event from start to done, on a line of their own."""
         return executions.NO_OPS
 
-    def collective_facts(self, shard: Shard, facts: pl.DataFrame) -> pl.DataFrame:
+    def collective_facts(self, shard: Shard, distinct: pl.DataFrame) -> pl.DataFrame:
         """Add the `COLLECTIVE_FACTS` to a frame of collectives.
 
         The frame has `host_key`, `program_id`, `name`, `long_name`, and their kind in `collective`.
         """
-        return facts.hstack(conform(facts.select(kind="collective"), COLLECTIVE_FACTS))
+        return distinct.hstack(conform(distinct.select(kind="collective"), COLLECTIVE_FACTS))
 
     def devices(self, shard: Shard) -> pl.LazyFrame:
         """Its devices, with `plane_row`, `device`, `chip` and the number of `events` left by the filter."""

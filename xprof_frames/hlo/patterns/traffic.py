@@ -57,8 +57,7 @@ def unfused_attention(program: Program) -> Iterator[Match]:
                 first,
                 f"Attention scores of {rows} by {columns} go through memory, as {text(shape)}",
                 "Use a fused kernel: jax.nn.dot_product_attention(..., implementation='cudnn') on a GPU, "
-                "with "
-                "16-bit inputs, or Pallas's splash attention on a TPU.",
+                "with 16-bit inputs, or Pallas's splash attention on a TPU.",
                 {op: After(1, _FUSED_EFFICIENCY) if op in program.products else After() for op in ops},
                 count,
             )
@@ -76,8 +75,7 @@ def large_intermediate(program: Program) -> Iterator[Match]:
         if _has_softmax(passes):
             advice = (
                 "Use a fused cross entropy, which gains it all. Or take the loss as logsumexp less the "
-                "picked "
-                "logit, a few rows at a time, so that no log-probabilities are kept."
+                "picked logit, a few rows at a time, so that no log-probabilities are kept."
             )
             yield Match(product, seen, advice, dict.fromkeys(passes, After()), shape.element_count)
         elif shape.element_bits > 16 and (shape.size_bytes or 0) > _CACHE_BYTES:
@@ -99,10 +97,8 @@ def _stacked(op: Instruction, trips: int | None) -> Instruction | None:
     ):
         return None
     for each in (each for each in members if each.opcode in _SLICING and len(each.operands) > 1):
-        whole, part = (
-            each.operands[0].shape,
-            each.shape if each.opcode == _SLICING[0] else each.operands[1].shape,
-        )
+        whole = each.operands[0].shape
+        part = each.shape if each.opcode == _SLICING[0] else each.operands[1].shape
         if part.dims[:1] == (1,) and whole.dims[0] == (trips or whole.dims[0]) and "S(5)" not in whole.tiling:
             return each.operands[0]
     return None
@@ -111,16 +107,12 @@ def _stacked(op: Instruction, trips: int | None) -> Instruction | None:
 def loop_copies(program: Program) -> Iterator[Match]:
     """A loop copies slices into and out of the arrays that it stacks."""
     for loop in dict.fromkeys(filter(None, program.bodies.values())):
-        inside, trips = (
-            (op for op in program.ops if program.bodies[op.computation] is loop),
-            program.module.trip_count(loop),
-        )
+        inside = (op for op in program.ops if program.bodies[op.computation] is loop)
+        trips = program.module.trip_count(loop)
         stacks = {op: stack.shape for op in inside if (stack := _stacked(op, trips))}
         if stacks:
-            largest, sizes = (
-                max(stacks.values(), key=lambda each: each.size_bytes or 0),
-                {each.dims for each in stacks.values()},
-            )
+            largest = max(stacks.values(), key=lambda each: each.size_bytes or 0)
+            sizes = {each.dims for each in stacks.values()}
             # The stacks are filled with zeros, or copied, before the loop.
             fills = [
                 op
@@ -132,8 +124,7 @@ def loop_copies(program: Program) -> Iterator[Match]:
                 loop,
                 f"A loop copies slices of what it stacks, such as {text(largest)}",
                 "Unroll it with scan(..., unroll=True) or a Python loop, or wrap its body in "
-                "jax.checkpoint so "
-                "that it stacks less.",
+                "jax.checkpoint so that it stacks less.",
                 dict.fromkeys([*stacks, *fills], After()),
             )
 

@@ -45,8 +45,8 @@ class Groups(NamedTuple):
 
 def spelling_in(expression: str) -> str | None:
     """The part of an instruction's text that gives its groups or its pairs."""
-    found = _SPELLING.search(expression)
-    return found[1] or found["pairs"] if found else None
+    spelled = _SPELLING.search(expression)
+    return spelled[1] or spelled["pairs"] if spelled else None
 
 
 def _numbers(text: str | None) -> list[int]:
@@ -127,8 +127,8 @@ def on_mesh(spelling: str | None, mesh: str) -> str | None:
     def along(names: list[str]) -> str:
         return mesh + " {" + ",".join(f"'{name}'" for name in names) + "}"
 
-    def first_group(found: Groups | None) -> set[int]:
-        return set(min(found.members, key=min)) if found else set()
+    def first_group(groups: Groups | None) -> set[int]:
+        return set(min(groups.members, key=min)) if groups else set()
 
     text = along([name for name in axes if first_group(parse(along([name]))) <= first_group(groups)])
     respelled = parse(text)

@@ -11,14 +11,14 @@ _MOST_LISTED = 8
 def _arguments(module: Module) -> dict[str, str]:
     """The shape of each argument, by the name that JAX recorded or else by its position."""
     parameters = [each for each in module.entry.instructions if each.opcode == "parameter"]
-    found = {}
+    shapes = {}
     for each in sorted(parameters, key=lambda each: each.proto.parameter_number):
         name = each.proto.metadata.op_name.replace("\\'", "'")
-        if not name or name in found or name == "XLA_Args":
+        if not name or name in shapes or name == "XLA_Args":
             name = f"argument {each.proto.parameter_number}"
         arrays = (str(replace(array, layout=None, tiling="")) for array in each.shape.arrays)
-        found[name] = ", ".join(arrays)
-    return found
+        shapes[name] = ", ".join(arrays)
+    return shapes
 
 
 def changes(before: Module, after: Module) -> str:

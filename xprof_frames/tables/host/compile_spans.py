@@ -70,8 +70,8 @@ def _around(inner: pl.DataFrame, outer: pl.DataFrame, *, any_thread: bool = Fals
 
 def _outside(inner: pl.DataFrame, outer: pl.DataFrame, *, any_thread: bool = False) -> pl.DataFrame:
     """The rows of `inner` that no event of `outer` contains."""
-    compiled = _around(inner, outer, any_thread=any_thread)
-    return compiled.filter(pl.col("event_id_right").is_null()).select(inner.columns)
+    joined = _around(inner, outer, any_thread=any_thread)
+    return joined.filter(pl.col("event_id_right").is_null()).select(inner.columns)
 
 
 def _holds(outer: pl.DataFrame, inner: pl.DataFrame) -> pl.Expr:

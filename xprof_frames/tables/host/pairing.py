@@ -50,10 +50,8 @@ def _per_device(shard: Shard, events: pl.DataFrame, runs: pl.LazyFrame, *keys: s
 
 def _launches(shard: Shard) -> pl.DataFrame:
     """The runtime's Execute events, each with the call that made it. A host with none has only its calls."""
-    calls, executes = (
-        roles.spans(shard, "call"),
-        intervals.outermost(roles.spans(shard, "execute"), "host_key"),
-    )
+    calls = roles.spans(shard, "call")
+    executes = intervals.outermost(roles.spans(shard, "execute"), "host_key")
     executes = pl.concat([executes, host_events.calls(shard).join(executes, on="host_key", how="anti")])
     calls = calls.select("host_key", "line", "start_ps", "end_ps", functions(shard, calls), call="event_id")
     # A plugin records the calling thread on a line of its own.

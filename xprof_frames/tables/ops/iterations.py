@@ -42,8 +42,8 @@ def _by_nesting(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> p
     turn = pl.col("index") - pl.when(is_new).then("index").forward_fill()
     turns = np.full(len(parents) + 1, -1)
     turns[body["event_id"].to_numpy()] = body.select(turn).to_series().to_numpy()
-    found = ran.select("event_id", iteration=turns[sweep.nearest_marked(parents, in_body)[rows]])
-    return found.filter(pl.col("iteration") >= 0)
+    numbered = ran.select("event_id", iteration=turns[sweep.nearest_marked(parents, in_body)[rows]])
+    return numbered.filter(pl.col("iteration") >= 0)
 
 
 def _by_counting(shard: Shard, definitions: pl.DataFrame, ran: pl.DataFrame) -> pl.DataFrame:

@@ -267,11 +267,9 @@ def timed_where(shard: Shard, condition: pl.Expr, *columns: pl.Expr) -> pl.DataF
 
 def starting_at(shard: Shard, device_keys: pl.Series, times: pl.Series) -> pl.DataFrame:
     """The `event_id` and `op` of the first op that starts at each of these moments, which are in order."""
-    keys, wanted, first = (
-        device_keys.to_numpy(),
-        times.to_numpy(),
-        np.full((2, len(times)), 2**32 - 1, np.uint32),
-    )
+    keys = device_keys.to_numpy()
+    wanted = times.to_numpy()
+    first = np.full((2, len(times)), 2**32 - 1, np.uint32)
     for part in reversed(list(chunks(timed(shard)))):
         own, starts, ids, numbers = (
             part[name].to_numpy() for name in ("device_key", "start_ps", "event_id", "op")

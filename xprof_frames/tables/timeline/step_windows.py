@@ -81,9 +81,9 @@ def _measured(shard: Shard) -> pl.DataFrame:
         )
         .with_columns(duration_ps=end - start, period_ps=(start.shift(-1) - start).over("device_key"))
     )
-    periods = measured.with_columns(end_ps=start + pl.col("period_ps").fill_null(0))
+    until_next = measured.with_columns(end_ps=start + pl.col("period_ps").fill_null(0))
     return devices.labelled(shard, measured, "is_helper").with_columns(
-        pl.when(losses.within(shard, periods) == 0).then("period_ps"),
+        pl.when(losses.within(shard, until_next) == 0).then("period_ps"),
         is_cut_off=pl.col("is_cut_off") | (losses.within(shard, measured) > 0),
         device_time_ps=pl.when(pl.col("device").is_not_null()).then(
             pl.col("duration_ps") - pl.col("host_time_ps").fill_null(0)
