@@ -14,11 +14,10 @@ import polars as pl
 from xprof_frames.core import carried
 from xprof_frames.core.carried import Program
 from xprof_frames.core.shard import Shard
+from xprof_frames.support.cutoffs import CLEARLY, LATENCY_PS
 from xprof_frames.support.errors import BadDataError
 
 _UNKNOWN = 1 << 32  # added to an id that is another program's
-# Programs that differ so many times in both size and time can be paired by rank, if the time is no noise.
-_CLEARLY, _NOISE_PS = 4, 100 * 10**6
 
 
 class _Candidate(NamedTuple):
@@ -66,8 +65,8 @@ def _by_size(ran: list[_Ran], candidates: list[_Candidate]) -> dict[int, int]:
     candidates = sorted(candidates, key=lambda each: each.size_bytes)
     is_clear = (
         len(ran) == len(candidates)
-        and all(max(_CLEARLY * a.time_ps, _NOISE_PS) <= b.time_ps for a, b in itertools.pairwise(ran))
-        and all(_CLEARLY * a.size_bytes <= b.size_bytes for a, b in itertools.pairwise(candidates))
+        and all(max(CLEARLY * a.time_ps, LATENCY_PS) <= b.time_ps for a, b in itertools.pairwise(ran))
+        and all(CLEARLY * a.size_bytes <= b.size_bytes for a, b in itertools.pairwise(candidates))
     )
     return {one.id: other.id for one, other in zip(ran, candidates, strict=True)} if is_clear else {}
 

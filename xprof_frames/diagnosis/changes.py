@@ -12,11 +12,11 @@ from xprof_frames.core import stat_columns
 from xprof_frames.core.running.runner import PerShard, Plan, distinct, together
 from xprof_frames.core.shard import Shard
 from xprof_frames.diagnosis import budget, described, findings, overview
+from xprof_frames.support.cutoffs import NOISE
 from xprof_frames.support.markdown import Sections
 from xprof_frames.support.units import cell_text, place_text, shorten, time_text
 
 Side = dict[str, pl.DataFrame]  # the result of `plan`
-_NOTABLE_SHARE = 0.02  # of the step or the peak. Two captures of one program differ by less.
 _CAUSE_SHARE = 0.25  # of the change, for a finding to count as its cause
 _MOST_ROWS = 5
 _BEFORE, _AFTER, _CHANGE = pl.col("before_ps"), pl.col("after_ps"), pl.col("change_ps")
@@ -85,7 +85,7 @@ def _with_rest(rows: pl.DataFrame, label: str, step: float) -> pl.DataFrame:
         change_ps=_AFTER - _BEFORE
     )
     ordered = ordered.sort(-_CHANGE.abs(), label)
-    count = min(ordered.filter(_CHANGE.abs() >= _NOTABLE_SHARE * step / 4).height, _MOST_ROWS)
+    count = min(ordered.filter(_CHANGE.abs() >= NOISE * step / 4).height, _MOST_ROWS)
     rest = ordered[count:].select(pl.lit("all else").alias(label), _BEFORE.sum(), _AFTER.sum(), _CHANGE.sum())
     return pl.concat([ordered[:count], rest], how="diagonal_relaxed") if count else ordered.clear()
 
@@ -179,7 +179,7 @@ def _headline(before: dict[str, Any], after: dict[str, Any]) -> str:
     clauses = []
     for label, name in (("the mean step", "mean_step_time_ps"), ("the peak", "peak_bytes"), ("MFU", "mfu")):
         old, now = before[name], after[name]
-        if old and now and abs(now / old - 1) >= _NOTABLE_SHARE:
+        if old and now and abs(now / old - 1) >= NOISE:
             change = "" if name == "mfu" else f" ({now / old - 1:+.0%})"
             clauses.append(f"{label} went from {cell_text(name, old)} to {cell_text(name, now)}{change}")
         elif old and now:
@@ -190,9 +190,7 @@ def _headline(before: dict[str, Any], after: dict[str, Any]) -> str:
 
 def _of_kind(kinds: pl.DataFrame) -> Iterator[str]:
     """The kind of step that changed most, which the mean step may hide."""
-    alike = (
-        each for each in kinds.iter_rows(named=True) if abs(each["relative_change"] or 0) >= _NOTABLE_SHARE
-    )
+    alike = (each for each in kinds.iter_rows(named=True) if abs(each["relative_change"] or 0) >= NOISE)
     if kind := max(alike, key=lambda each: abs(each["relative_change"]), default=None):
         times = f"{time_text(kind['before_ps'])} to {time_text(kind['after_ps'])}"
         yield f"A step of {kind['kind']} went from {times} ({kind['relative_change']:+.0%})."
@@ -209,7 +207,7 @@ def _at_place(place: dict[str, Any]) -> str:
 def _causes(base: Side, new: Side, rules: pl.DataFrame, places: pl.DataFrame) -> Iterator[str]:
     """The one thing that explains most of the change, and how to mend it."""
     old, now = (_run(each)["mean_step_time_ps"] or 0 for each in (base, new))
-    change = now - old if old and now and abs(now - old) >= _NOTABLE_SHARE * old else 0
+    change = now - old if old and now and abs(now - old) >= NOISE * old else 0
     flops = [float(each["budget"].filter(part="model_flops")["time_ps"].sum()) for each in (base, new)]
     by_flops = (flops[1] / flops[0] - 1) * old / change if change and all(flops) else 0
     causes = (

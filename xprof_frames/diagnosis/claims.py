@@ -9,6 +9,7 @@ from xprof_frames.core.running.runner import Combined, PerShard, Plan, distinct
 from xprof_frames.core.shard import Shard
 from xprof_frames.diagnosis import described
 from xprof_frames.hlo.patterns import search
+from xprof_frames.support.cutoffs import NOTABLE
 from xprof_frames.support.frames import computed
 from xprof_frames.tables.ops import totals
 
@@ -33,7 +34,7 @@ def _patterns(shard: Shard) -> pl.DataFrame:
         return search.rows(shard)
     time = pl.col("self_time_ps").cast(pl.Float64)
     times = totals.totals(shard.whole, "device", ["program_id", "self_time_ps"]).lazy()
-    ran = times.group_by("run", "program_id").agg(time.sum()).filter(time >= time.sum().over("run") / 100)
+    ran = times.group_by("run", "program_id").agg(time.sum()).filter(time >= NOTABLE * time.sum().over("run"))
     return search.rows(shard, set(computed(ran.select("run", "program_id")).rows()))
 
 

@@ -16,11 +16,11 @@ from xprof_frames.diagnosis.evidence import (
     line_of,
     rows_of,
 )
+from xprof_frames.support.cutoffs import NOTABLE
 from xprof_frames.support.frames import computed
 from xprof_frames.support.units import bytes_text, shorten
 
 _WAYS = {"to_host": "to the host", "to_device": "from the host", "between_devices": "between devices"}
-_NOTABLE_SHARE = 0.01
 _SMALL_BYTES, _MANY = 10**6, 10  # Below a megabyte, latency sets a collective's time.
 _SHARE = pl.col("share")
 
@@ -176,7 +176,7 @@ def exposed_copy(ops: pl.DataFrame, devices: pl.DataFrame, waits: pl.DataFrame) 
                     else f"; it goes {way}"
                 )
             other, query = "the host's transfers", rows_of("copies", row)
-        if (rest := row["total"] - row["share"]) >= _NOTABLE_SHARE:
+        if (rest := row["total"] - row["share"]) >= NOTABLE:
             where += f"; {other} are {rest / row['total']:.0%} of that"
         what = "Exposed copies cost" if row["name"] else "Devices wait for the host's transfers"
         yield Finding(

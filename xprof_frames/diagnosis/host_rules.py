@@ -19,12 +19,12 @@ from xprof_frames.diagnosis.evidence import (
     op_times,
     rows_of,
 )
+from xprof_frames.support.cutoffs import NEARLY_ALL
 from xprof_frames.support.frames import computed
 from xprof_frames.support.units import shorten, time_text
 
 # A healthy loop's host may take this long per step, up to `LEAST_SHARE` of a short one.
 _USUAL_HOST_PS = 10**9
-_NEARLY_ALL = 0.9
 # A step may hold gaps between its programs, so its device time can be more than it was busy.
 _USUAL_BUSY = pl.min_horizontal("device_time_ps", (1 - pl.col("idle_share")) * pl.col("mean_step_time_ps"))
 _TRACER = (
@@ -71,7 +71,7 @@ def idle_of(waits: pl.DataFrame, split: pl.DataFrame, rule: str) -> Iterator[Row
 
 
 def _where(row: Row) -> str:
-    is_nearly_all = row["subject"] and row["share"] >= _NEARLY_ALL * row["total"]
+    is_nearly_all = row["subject"] and row["share"] >= NEARLY_ALL * row["total"]
     where = f", in {shorten(row['subject'], 40)}" if is_nearly_all else led_by(row["subject"])
     where += at_line(row["user_file"], row["user_line"])
     if 2 * row["all_waiting"] >= row["total"]:

@@ -10,17 +10,17 @@ from xprof_frames.answers.timeline import steps
 from xprof_frames.core.running.runner import After, Combined, PerShard, Plan, together
 from xprof_frames.diagnosis import op_rules
 from xprof_frames.diagnosis.described import LEAST_SHARE
+from xprof_frames.support.cutoffs import NEARLY_ALL
 from xprof_frames.tables.timeline import step_windows
 
 _WITHOUT = {"exposed_collective": "collectives", "exposed_copy": "copies"}
-_MOST_UNEXPLAINED = 0.1
 _GAINS = pl.Schema({"run": pl.String, "rule": pl.String, "gain_ps": pl.Float64})
 
 
 def _gain(rule: str, own: frozenset[str], edges: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
     edges = edges.filter(pl.col("run").is_in(own))
     predicted = what_if.predictions(edges, windows, [_WITHOUT[rule]] if rule in _WITHOUT else [])
-    trusted = predicted.filter(~pl.col("has_no_steps"), pl.col("unexplained_share") <= _MOST_UNEXPLAINED)
+    trusted = predicted.filter(~pl.col("has_no_steps"), pl.col("unexplained_share") <= 1 - NEARLY_ALL)
     return trusted.select("run", rule=pl.lit(rule), gain_ps=pl.col("mean_gain_ps").clip(0).cast(pl.Float64))
 
 

@@ -21,6 +21,7 @@ from xprof_frames.diagnosis import budget, described, findings, overview, screen
 from xprof_frames.diagnosis.evidence import at_line
 from xprof_frames.diagnosis.screen import WIDTH, Lines
 from xprof_frames.support import markdown
+from xprof_frames.support.cutoffs import NEARLY_ALL, NOTABLE, SKEWED
 from xprof_frames.support.errors import UsageError, expect
 from xprof_frames.support.frames import computed
 from xprof_frames.support.shortening import shorten_apart
@@ -45,7 +46,6 @@ _STEP_SOURCES = {
     "while": "the turns of a loop",
 }
 _FAR_FROM_FULL = 100  # times the batch
-_NOTABLE_SHARE, _NOTABLE_SKEW = 0.01, 0.1
 _Figures = dict[str, Any]  # a row of `overview`
 
 
@@ -67,7 +67,7 @@ def _step_lines(run: _Figures, tokens: float | None) -> Iterator[str]:
         yield f"too few for a step time: {counted}"
     else:
         yield f"median {time_text(median)}, p90 {time_text(run['p90_step_time_ps'])} over {counted}"
-        if abs(run["mean_step_time_ps"] - median) > _NOTABLE_SKEW * median:
+        if abs(run["mean_step_time_ps"] - median) > SKEWED * median:
             notes.append(f"mean step time {time_text(run['mean_step_time_ps'])}")
         if tokens:
             notes.insert(0, f"{tokens * 1e12 / run['mean_step_time_ps']:,.0f} tokens per second")
@@ -87,9 +87,7 @@ def _time_lines(run: _Figures) -> Lines:
         return
     yield "Time", ", ".join(f"{part.replace('_', ' ')} {run[f'{part}_share']:.1%}" for part in _PARTS)
     causes = sorted(((run[f"idle_{cause}_share"], cause) for cause in CAUSES), reverse=True)
-    if notable := [
-        f"{cause.replace('_', ' ')} {share:.0%}" for share, cause in causes if share >= _NOTABLE_SHARE
-    ]:
+    if notable := [f"{cause.replace('_', ' ')} {share:.0%}" for share, cause in causes if share >= NOTABLE]:
         yield "Idle for", ", ".join(notable)
     if run["mfu"] is not None:
         peak = cell_text("peak_flops_per_s", run["peak_flops_per_s"])
@@ -107,10 +105,7 @@ def _budget_lines(parts: pl.DataFrame) -> Lines:
     if not (parts["part"] == "model_flops").any():  # It would only repeat the lines on the time.
         return
     sums = (
-        parts.group_by("part")
-        .agg(time.sum(), share.sum())
-        .filter(share >= 2 * _NOTABLE_SHARE)
-        .sort(-time, "part")
+        parts.group_by("part").agg(time.sum(), share.sum()).filter(share >= 2 * NOTABLE).sort(-time, "part")
     )
     texts = [f"{label} {time_text(each)}" for label, each in sums.select(budget.LABEL, time).rows()]
     yield from (("Budget", ", ".join(texts[first : first + 3])) for first in range(0, min(len(texts), 6), 3))
@@ -158,7 +153,7 @@ def _top_ops(ops: pl.LazyFrame) -> pl.LazyFrame:
     share = pl.col("share")
 
     def usual(name: str) -> pl.Expr:
-        return pl.col(name).filter(pl.col(f"share_of_{name}") >= 0.9 * share.sum()).first()
+        return pl.col(name).filter(pl.col(f"share_of_{name}") >= NEARLY_ALL * share.sum()).first()
 
     return (
         ops.with_columns(
@@ -192,7 +187,7 @@ def _op_lines(ops: pl.DataFrame, devices: pl.DataFrame) -> Lines:
     def listed(shares: pl.DataFrame) -> str:
         names = shorten_apart([each or "unknown" for each in shares[:, 0]], 22)
         pairs = zip(names, shares["share"], strict=True)
-        return ", ".join(f"{each} {share:.0%}" for each, share in pairs if share >= _NOTABLE_SHARE)
+        return ", ".join(f"{each} {share:.0%}" for each, share in pairs if share >= NOTABLE)
 
     yield "Categories", f"{listed(categories.head(3))} of the op time"
     if unplaced := dict(placed.rows()).get(True):
@@ -314,7 +309,7 @@ def _as_markdown(lines: pl.DataFrame, parts: pl.DataFrame | None, diagnosed: pl.
             f"{message}. {advice}"
             for message, advice in diagnosed.head(_MOST_FINDINGS)["message", "advice"].rows()
         ],
-        "Budget": parts.filter(pl.col("share") >= _NOTABLE_SHARE).select(budget.LABEL, "time_ps", "share"),
+        "Budget": parts.filter(pl.col("share") >= NOTABLE).select(budget.LABEL, "time_ps", "share"),
         "Opportunities": lines.filter(section="Opportunity")["text"].to_list(),
     }
     kinds = lines.filter(section="Kinds")["text"].to_list()

@@ -91,9 +91,8 @@ def _waits(
         .then(pl.lit("straggler"))
         .when(_CAUSE == "host", 4 * of_sync >= of_host)
         .then(pl.lit("host_sync"))
-        .when(
-            _CAUSE == "in_program", pl.col("device").str.starts_with("GPU")
-        )  # The host launches each kernel.
+        # A GPU's host launches each kernel.
+        .when(_CAUSE == "in_program", pl.col("device").str.starts_with("GPU"))
         .then(pl.lit("launch_bound"))
         .when(detail="stage")
         .then(pl.lit("pipeline_bubble"))

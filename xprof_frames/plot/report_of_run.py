@@ -36,6 +36,7 @@ from xprof_frames.plot import (
 from xprof_frames.plot.base import Chart
 from xprof_frames.profile import Profile
 from xprof_frames.support import units
+from xprof_frames.support.cutoffs import SLOW
 
 _TIMELINE_BINS, _MOST_TIMELINE_ROWS = 120, 16
 # The plots that show a rule's finding. The first that the profile has stands beside it. Others list ops.
@@ -51,7 +52,6 @@ PLOTS_OF_RULES = {
     "undonated": ["donatable"],
     "lost_data": ["timeline"],
 }
-_STALLED = 1.25  # A step of this many medians stands out.
 _Answers = dict[str, Any]  # the results of `_plans`
 
 
@@ -191,7 +191,7 @@ def _steps(profile: Profile, answers: _Answers) -> dict[str, list[str]]:
     # A step that compiles counts as warm-up if it comes first.
     rules = set(answers["findings"]["rule"]) & set(host_rules.RULES)
     longest = (steps if "recompilation" in rules else steady).sort("period_ps", "idle_ps").row(-1, named=True)
-    if rules and longest["period_ps"] > _STALLED * chosen["A typical step"]["period_ps"]:
+    if rules and longest["period_ps"] > SLOW * chosen["A typical step"]["period_ps"]:
         chosen["A slow step"] = longest
     return {title: [page.picture(step_chart.step_timeline(profile, step))] for title, step in chosen.items()}
 

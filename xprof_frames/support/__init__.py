@@ -1,1 +1,1 @@
-"""Helpers that know nothing of profiles."""
+"""Helpers and constants that need no profile."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-_CLEARLY = 4  # Of two pairings, one wins if its misfit is this many times smaller.
+from xprof_frames.support.cutoffs import CLEARLY
 
 
 def paired_in_order(
@@ -30,7 +30,7 @@ def paired_in_order(
         .filter(~is_from_end | (pl.col("count") != pl.col("count_right")))
         .with_columns(misfit=misfit.over(*by, is_from_end))
         .drop_nulls("misfit")
-        .filter(((is_from_end.n_unique() == 1) | (judged * _CLEARLY < judged.max())).over(by))
+        .filter(((is_from_end.n_unique() == 1) | (judged * CLEARLY < judged.max())).over(by))
         .drop("misfit", "position")
     )
 

@@ -10,6 +10,7 @@ from xprof_frames.core.running.runner import Combined, Plan
 from xprof_frames.core.schema import Table, flag, integer, real, text
 from xprof_frames.core.shard import Shard
 from xprof_frames.support.arrays import exact_sum
+from xprof_frames.support.cutoffs import NOISE, REPEATS
 from xprof_frames.support.errors import require
 from xprof_frames.support.frames import computed
 from xprof_frames.tables.host import module_runs
@@ -40,8 +41,6 @@ STRAGGLERS = Table(
     ),
 )
 FALSE_ALARMS = 0.05  # the chance of naming anybody in a run in which all are alike
-LEAST_LOST_SHARE = 0.02
-_ONE_OFFS = 2  # so many of the longest delays count only as much as the next one
 _ARRIVALS = ["run", "host", "device", "meeting", "group", "turn", "at", "start", "end", "stalled_ps"]
 _STEADY = 1.1  # delays that all lie within this factor are no chance, however few
 
@@ -155,7 +154,7 @@ def _evidence(compared: pl.LazyFrame, who: list[str]) -> pl.LazyFrame:
         )
         .with_columns(pl.col("share", "chance") / delay, delay="of_group")
     )
-    longest = delay.filter(delay > 0).top_k(_ONE_OFFS + 1).min().over(who)
+    longest = delay.filter(delay > 0).top_k(REPEATS).min().over(who)  # One-offs count only as much.
     share, chance = ((weight * pl.col(name).fill_nan(0)).sum() / weight.sum() for name in ("share", "chance"))
     time = (pl.col("end").max() - pl.col("start").min()) - (delay - weight).sum()
     return (
@@ -178,19 +177,19 @@ def _verdicts(evidence: pl.LazyFrame) -> pl.LazyFrame:
     needed = (pl.len().over("run") / FALSE_ALARMS).log()
     may_be_chance = (pl.col("trials") * _surprise(share, chance) < needed) & ~pl.col("is_steady")
     verdict = (
-        pl.when(pl.col("turns") <= _ONE_OFFS)
+        pl.when(pl.col("turns") < REPEATS)
         .then(pl.lit("too few to tell"))
         .when(may_be_chance, pl.col("turns") * -chance.log() < needed)
         .then(pl.lit("too few to tell"))
         .when(may_be_chance)
         .then(pl.lit("within chance"))
-        .when(lost < LEAST_LOST_SHARE)
+        .when(lost < NOISE)
         .then(pl.lit("too small to matter"))
         .otherwise(pl.lit("straggler"))
     )
     excess = ((share - chance) / (1 - chance)).clip(0)
     # With so few turns, a one-off cannot be told from a habit.
-    lost_share = pl.when(pl.col("turns") > _ONE_OFFS).then(excess * pl.col("delayed_share"))
+    lost_share = pl.when(pl.col("turns") >= REPEATS).then(excess * pl.col("delayed_share"))
     return evidence.with_columns(lost_share=lost_share).with_columns(verdict=verdict)
 
 

@@ -7,6 +7,7 @@ from xprof_frames.answers.compare.diff_samples import Samples
 from xprof_frames.answers.costs.group_by import check_depth
 from xprof_frames.core.running.runner import Plan
 from xprof_frames.core.schema import Table, flag, integer, real, shared, text
+from xprof_frames.support.cutoffs import NOISE, REPEATS
 from xprof_frames.support.errors import UsageError, listing, require
 
 DIFF = Table(
@@ -44,8 +45,7 @@ GROUPS = (
     "source_line",
     "user_line",
 )
-# A significant change is so many standard deviations, and such a part of the base, in so many samples.
-_SPREADS, _LEAST_CHANGE, _LEAST_SAMPLES = 3, 0.02, 3
+_SPREADS = 3  # standard deviations, for a significant change
 # A CPU's op can take this much longer in every step of one process than of the next, as in the suite `noise`.
 _CPU_DRIFT_PS = 20 * 10**6
 
@@ -63,11 +63,9 @@ def _changes(pairs: pl.DataFrame) -> pl.DataFrame:
     before, after = pl.col("base_mean").fill_null(0), pl.col("mean").fill_null(0)
     change, weight = after - before, pl.coalesce("base_weight", "weight")
     spread = (pl.col("variance").fill_null(0) + pl.col("base_variance").fill_null(0)).sqrt()
-    has_enough_samples = pl.min_horizontal("samples", "base_samples") >= _LEAST_SAMPLES
+    has_enough_samples = pl.min_horizontal("samples", "base_samples") >= REPEATS
     drift = pl.when(pl.coalesce("core_type", "base_core_type") == "CPU").then(_CPU_DRIFT_PS)
-    noise = pl.when(has_enough_samples).then(
-        pl.max_horizontal(_SPREADS * spread, _LEAST_CHANGE * before, drift)
-    )
+    noise = pl.when(has_enough_samples).then(pl.max_horizontal(_SPREADS * spread, NOISE * before, drift))
     describing = (name for name in ("name", "category", "scope", "core_type") if name in pairs.columns)
     return pairs.with_columns(pl.coalesce(name, f"base_{name}") for name in describing).with_columns(
         base_time_ps=before.round(),

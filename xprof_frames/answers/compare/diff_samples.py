@@ -11,13 +11,13 @@ from xprof_frames.core import devices, names
 from xprof_frames.core.running.runner import Combined, PerShard, Plan, stacked, summed
 from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.support.arrays import first_alike
+from xprof_frames.support.cutoffs import NEARLY_ALL
 from xprof_frames.support.errors import UsageError
 from xprof_frames.tables.host import module_runs
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.steps import step_annotations, step_marks
 from xprof_frames.tables.timeline import step_windows
 
-_LEAST_IN_STEPS = 0.9  # of op time, for runs of a module to stand in for steps
 _FACTS = [
     *("module", "category", "scope", "framework_op", "shape", "source_file", "source_line"),
     *("long_name", "layer", "phase", "operand_dtype"),
@@ -215,7 +215,7 @@ def choose_per(sides: Mapping[str, Samples], per: str | None) -> str:
     guesses = [samples.guessed for samples in sides.values()]
     base_modules, new_modules = (set(each.drop_nulls("op")["module"]) for each in guesses)
     are_alike = base_modules == new_modules or not base_modules or not new_modules
-    hold_most = all(each["inside"].sum() >= _LEAST_IN_STEPS * float(each["total"].sum()) for each in guesses)
+    hold_most = all(each["inside"].sum() >= NEARLY_ALL * float(each["total"].sum()) for each in guesses)
     return "step" if are_alike and hold_most else "call"
 
 

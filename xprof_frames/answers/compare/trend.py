@@ -13,6 +13,7 @@ from xprof_frames.backends.base.backend import is_helper
 from xprof_frames.core.running.answer import DEPTH, Answer, Flag
 from xprof_frames.core.running.runner import Combined, Plan
 from xprof_frames.core.schema import Table, real, text
+from xprof_frames.support.cutoffs import SKEWED
 from xprof_frames.support.errors import UsageError, require
 from xprof_frames.tables.timeline import step_windows
 
@@ -42,7 +43,6 @@ _ADDITIVE = [
     "dma_stall_ps",
     "vdd_energy_j",
 ]
-_NOTABLE_WARMUP = 0.1  # what it must add to the mean step to get a note
 _OF_STEPS = ["step_time_ps", "device_time_ps"]
 METRICS = [
     *_ADDITIVE,
@@ -117,7 +117,7 @@ def _note(metric: str, is_per_step: bool) -> pl.Expr:
     warmup = pl.col("warmup_adds")
     percent = (100 * warmup).round().cast(pl.Int64)
     remark = pl.format("includes warm-up, which adds {}% to the mean step", percent)
-    return pl.when(is_per_step and metric.endswith("_ps"), warmup > _NOTABLE_WARMUP).then(remark)
+    return pl.when(is_per_step and metric.endswith("_ps"), warmup > SKEWED).then(remark)
 
 
 def _trend(values: pl.DataFrame, of_runs: pl.DataFrame, metric: str, per: str | None) -> pl.DataFrame:

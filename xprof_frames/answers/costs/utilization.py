@@ -18,6 +18,7 @@ from xprof_frames.core.running.runner import Combined, PerShard, Plan, summed
 from xprof_frames.core.schema import Table, conform, integer, real, text
 from xprof_frames.core.shard import Shard
 from xprof_frames.support.arrays import saturate
+from xprof_frames.support.cutoffs import NEARLY_ALL
 from xprof_frames.tables.ops import ops, rates, totals
 from xprof_frames.tables.timeline import step_windows
 
@@ -45,7 +46,6 @@ _PERIODS, _DURATIONS, _SPAN = range(3)
 _PLACES = ("host", "device", "step")  # the keys that divide the time, and not only the ops
 _STEP = ["device_key", "step"]
 _PEAKS = ("peak_flops_per_s", "peak_bytes_per_s")
-_WELL_COVERED = 0.9
 
 
 def _step_times(shard: Shard, each_step: bool) -> pl.DataFrame:
@@ -179,7 +179,7 @@ def _note() -> pl.Expr:
     )
     caveats = pl.concat_str(
         "remark",
-        pl.when(pl.col("coverage") < _WELL_COVERED).then(
+        pl.when(pl.col("coverage") < NEARLY_ALL).then(
             pl.format("a lower bound: {}% of op time has no FLOPs", uncovered)
         ),
         pl.when(pl.max_horizontal("mfu", "hfu") > 1).then(

@@ -5,10 +5,10 @@ import polars as pl
 from xprof_frames import intervals
 from xprof_frames.core import layout, names, roles, stat_columns
 from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.support.cutoffs import LATENCY_PS
 from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host import clocks, host_events, module_runs
 from xprof_frames.tables.host.host_events import WAITS
-from xprof_frames.tables.host.pairing import LATENCY_PS
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.steps import step_annotations
 

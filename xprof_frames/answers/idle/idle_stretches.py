@@ -12,10 +12,10 @@ from xprof_frames.core import devices, event_data, layout
 from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.hlo.terms import IS_CALLBACK
 from xprof_frames.support.arrays import flagged
+from xprof_frames.support.cutoffs import LATENCY_PS
 from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host import clocks, host_events, launches, module_runs, pairing
 from xprof_frames.tables.host.host_events import WAITS
-from xprof_frames.tables.host.pairing import LATENCY_PS
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.steps import step_marks
 from xprof_frames.tables.timeline import states

@@ -21,6 +21,7 @@ from xprof_frames.answers.replay import waits
 from xprof_frames.answers.replay.side_work import side_work
 from xprof_frames.core import devices
 from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.support.cutoffs import NOISE
 from xprof_frames.tables.ops import transfers
 from xprof_frames.tables.timeline import states, step_windows
 
@@ -42,7 +43,6 @@ class Kind(IntEnum):
 
 _START, _END = pl.col("start_ps"), pl.col("end_ps")
 _ROWS = 2**40  # A point's number is its kind times this, plus its row among that kind.
-_SAME_PACE = 0.98  # A host whose launches are this part of its core's period apart, or more, gains no lead.
 EDGES = pl.Schema(
     {
         "device_key": pl.UInt32,
@@ -191,7 +191,8 @@ def _with_host_time(shard: Shard, starts: pl.DataFrame) -> pl.DataFrame:
     worked = intervals.covered(between, visible_work, "host_key")["covered_ps"]
     # A host that only keeps its lead on a busy core is held back unseen, so just its visible work counts.
     pace, core_pace = (pl.col(name).diff().median().over("device_key") for name in ("launch_ps", "end_ps"))
-    is_held_back = starts.select(_START.is_null() & (pace > _SAME_PACE * core_pace)).to_series()
+    # A host that launches no faster than its core works gains no lead.
+    is_held_back = starts.select(_START.is_null() & (pace > (1 - NOISE) * core_pace)).to_series()
     busy = between.select(busy_ps=pl.when(is_held_back).then(worked).otherwise(unblocked))
     return starts.with_columns(
         busy.to_series(), pl.col("cause").backward_fill().over("device_key").fill_null("host")

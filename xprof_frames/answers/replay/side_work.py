@@ -9,6 +9,7 @@ from xprof_frames.answers.replay import waits
 from xprof_frames.backends import offloads
 from xprof_frames.core import devices
 from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.support.cutoffs import NOISE
 from xprof_frames.tables.ops import ops, transfers
 from xprof_frames.tables.timeline import states
 
@@ -25,7 +26,6 @@ _COLUMNS = [
     "blocked_ps",
     "needed_ps",
 ]
-_LEAST_WAIT_SHARE = 0.02  # A done op that takes less than this part of its transfer found that complete.
 
 
 def _with_done(shard: Shard, work: pl.DataFrame) -> pl.DataFrame:
@@ -42,7 +42,7 @@ def _with_done(shard: Shard, work: pl.DataFrame) -> pl.DataFrame:
         check_sortedness=False,
     )
     done, shown_end = pl.col("done_start_ps"), pl.col("shown_end_ps")
-    waited = _END - done > _LEAST_WAIT_SHARE * (_END - _START)
+    waited = _END - done > NOISE * (_END - _START)  # A briefer done op found its transfer complete.
     ended = pl.when(waited).then(_END).when(shown_end.is_between(_START, done, closed="none")).then(shown_end)
     return work.with_columns(
         end_ps=ended, blocked_ps=done, needed_ps=pl.when(waited).then(_END).otherwise(done)

@@ -16,6 +16,7 @@ from xprof_frames.core.running.answer import Answer, Flag
 from xprof_frames.core.running.runner import Combined, PerShard, Plan, run, together
 from xprof_frames.core.schema import Table, integer, real, text
 from xprof_frames.core.shard import Shards
+from xprof_frames.support.cutoffs import NOTABLE, SKEWED
 from xprof_frames.support.errors import UsageError, expect, require
 from xprof_frames.tables.timeline import losses, step_windows
 
@@ -34,8 +35,6 @@ WHAT_IF = Table(
     note=text("What the trace lacks and the prediction then assumes, and whether the median hides a gain."),
 )
 _WITHOUT = ("stragglers", "collectives", "copies", "host")
-_NOTABLE_UNKNOWN_SHARE = 0.01
-_NOTABLE_RARE_GAIN = 0.1  # of the median step
 _NEVER = -(2**62)
 _LENGTH, _LANE = pl.col("length_ps"), pl.col("lane")
 _NOTES = {
@@ -175,8 +174,8 @@ def predictions(edges: pl.DataFrame, windows: pl.DataFrame, without: Sequence[st
             replayed_step_time_ps=replayed,
             unexplained_share=((pl.col("unknown_ps").sum() + error) / pl.col("end_ps").sum()).fill_nan(None),
             has_no_steps=pl.col("step").count() == 0,
-            has_rare_gains=mean_gain - (replayed - predicted) > _NOTABLE_RARE_GAIN * replayed,
-            has_unknown_gaps=pl.col("unknown_ps").sum() > _NOTABLE_UNKNOWN_SHARE * pl.col("end_ps").sum(),
+            has_rare_gains=mean_gain - (replayed - predicted) > SKEWED * replayed,
+            has_unknown_gaps=pl.col("unknown_ps").sum() > NOTABLE * pl.col("end_ps").sum(),
         )
     )
 

@@ -14,6 +14,7 @@ from xprof_frames.core.shard import Shard
 from xprof_frames.hlo import programs
 from xprof_frames.hlo.syntax import signatures
 from xprof_frames.hlo.syntax.module import Module
+from xprof_frames.support.cutoffs import MOST_SKEW_PS
 from xprof_frames.tables.host import compile_spans, module_runs
 from xprof_frames.tables.host.compile_spans import function_of, key_of
 from xprof_frames.tables.steps import step_marks
@@ -56,7 +57,6 @@ _BUILTINS = """
 _NAMELESS = ["<lambda>", "<unknown>", "<unnamed function>", "<unnamed wrapped function>"]
 _FUNCTION = ["host_key", "key"]
 _MODULE_KEY = key_of(function_of(pl.col("module")))
-_CLOCK_SKEW_PS = 5 * 10**9  # by a TPU's clock, a program can start this long before its launch
 _LARGEST_COUNTED_ID = 2**31  # CPUs and GPUs count their programs, and TPUs hash them
 
 
@@ -76,8 +76,9 @@ def _with_programs(shard: Shard, compiled: pl.DataFrame, runs: pl.DataFrame) -> 
     firsts = runs.unique([*_FUNCTION, "program_id"], keep="first", maintain_order=True).select(
         *_FUNCTION, "program_id", "run_step", ready_ps="start_ps"
     )
+    # By a TPU's clock, a program can start before its launch.
     compiled = compiled.with_columns(
-        ready_ps=pl.col("end_ps") - (pl.col("duration_ps") // 2).clip(0, _CLOCK_SKEW_PS)
+        ready_ps=pl.col("end_ps") - (pl.col("duration_ps") // 2).clip(0, MOST_SKEW_PS)
     )
     compiled = compiled.sort("ready_ps").join_asof(
         firsts, on="ready_ps", by=_FUNCTION, strategy="forward", check_sortedness=False

@@ -9,8 +9,7 @@ from xprof_frames.hlo.syntax.module import Instruction
 
 _GOOD_EFFICIENCY = 0.8  # of large, aligned products on an H100
 _GPU_BYTES = 16  # the alignment that a GPU's fast kernels need
-_TPU_LANES = 128  # the width of a TPU's tile
-_PADDED_TO = 128
+_TPU_LANES = 128  # the width of a TPU's tile, and a good multiple on a GPU too
 NARROW = (
     "Cast weights and activations to bfloat16 where they are used, keep the f32 weights for the optimizer, "
     "and accumulate in 32 bits with preferred_element_type."
@@ -64,8 +63,8 @@ def misaligned_matmul(program: Program) -> Iterator[Match]:
         matrices = {size for shape in arrays if sum(n > 1 for n in shape.dims) == 2 for size in shape.dims}
         for shape in (each for each in arrays if each.rank > 1):
             size = shape.dims[shape.layout[0] if shape.layout else -1]
-            padded = -(-size // _PADDED_TO) * _PADDED_TO
-            if size <= _PADDED_TO or size not in of_weights & matrices:
+            padded = -(-size // _TPU_LANES) * _TPU_LANES
+            if size <= _TPU_LANES or size not in of_weights & matrices:
                 continue
             if is_tiled and size % _TPU_LANES:
                 seen = (

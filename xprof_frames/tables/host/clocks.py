@@ -10,9 +10,9 @@ import polars as pl
 from xprof_frames.core import devices, event_data, layout, links, roles
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.support.arrays import run_starts
+from xprof_frames.support.cutoffs import LATENCY_PS, MOST_SKEW_PS
 from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host import launches
-from xprof_frames.tables.host.pairing import LATENCY_PS, MOST_SKEW_PS
 
 
 @remembered

@@ -8,12 +8,11 @@ import polars as pl
 from xprof_frames import intervals
 from xprof_frames.core import event_data, roles
 from xprof_frames.core.shard import Shard
+from xprof_frames.support.cutoffs import LATENCY_PS, MOST_SKEW_PS
 from xprof_frames.support.frames import computed
 from xprof_frames.support.sequences import paired_in_order
 from xprof_frames.tables.host import host_events
 
-LATENCY_PS = 250 * 10**6  # the most that an idle device takes to start, and a host to notice an end
-MOST_SKEW_PS = 10 * 10**9  # twice the largest offset seen in real captures
 _PAUSE_PS = 50 * 10**6  # a run that was queued follows the one before it sooner than this
 _START, _END, _DEVICE = pl.col("start_ps"), pl.col("end_ps"), "device_key"
 _PAIRED = ["module_run", "call_event_id", "launch_ps", "completion_ps"]

@@ -6,12 +6,12 @@ from xprof_frames import intervals
 from xprof_frames.core import event_data, names
 from xprof_frames.core.shard import Shard, remembered
 from xprof_frames.hlo import programs
+from xprof_frames.support.cutoffs import SLOW
 from xprof_frames.support.frames import computed, having
 from xprof_frames.tables.host import module_runs
 from xprof_frames.tables.steps import loops, step_marks
 
 _STEP, _PROGRAM = ["device_key", "step"], ["host_key", "function", "program_id"]
-_ALIKE = 1.1  # Namesakes whose shapes are unknown are one kind if their times lie within this factor.
 _SHAPES = pl.Schema(
     {"host_key": pl.UInt32, "function": pl.String, "program_id": pl.UInt64, "shape": pl.String}
 )
@@ -38,7 +38,7 @@ def _labelled(shard: Shard, runs: pl.LazyFrame) -> pl.LazyFrame:
     if listed.n_unique(function) == listed.height:
         return listed.lazy().with_columns(label="function")
     shapes = _telling_shapes(shard, listed.filter(pl.len().over(function) > 1))
-    rank = (usual > _ALIKE * usual.shift()).fill_null(True).cum_sum().over(*function, "shape")
+    rank = (usual > SLOW * usual.shift()).fill_null(True).cum_sum().over(*function, "shape")
     suffix = pl.when(pl.col("rank").max().over(*function, "shape") > 1).then(pl.format("#{}", "rank"))
     return (
         listed.lazy()

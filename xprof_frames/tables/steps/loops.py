@@ -14,11 +14,11 @@ import polars as pl
 from xprof_frames.core import names
 from xprof_frames.core.shard import Shard
 from xprof_frames.hlo import programs
+from xprof_frames.support.cutoffs import REPEATS
 from xprof_frames.support.frames import computed
 
 _DEVICE = "device_key"
 _FAMILY, _PROGRAM = [_DEVICE, "family"], [_DEVICE, "module", "program_id"]
-_LEAST_TURNS = 3
 _LEAST_SHARE = 0.1  # of the main program's time, for another to matter
 _TIME = pl.col("duration_ps").cast(pl.Float64)
 _OUTLINES = pl.Schema(
@@ -42,7 +42,7 @@ def _families(runs: pl.LazyFrame) -> pl.LazyFrame:
         usual=_TIME.median(),
         count=pl.len().cast(pl.Int64),
     )
-    repeats = (time >= _LEAST_SHARE * time.max().over(_DEVICE)) & (count >= _LEAST_TURNS)
+    repeats = (time >= _LEAST_SHARE * time.max().over(_DEVICE)) & (count >= REPEATS)
     rank = pl.struct(repeats.alias("repeats"), "time", "family").rank("ordinal", descending=True)
     # A device that does next to nothing, such as one that only gathers metrics, has no loop of its own.
     is_busy = time.max().over(_DEVICE) >= _LEAST_SHARE * time.max().over("host_key")
@@ -67,7 +67,7 @@ def _of_main(name: str) -> pl.Expr:
 def _is_regular(turn: pl.Expr) -> pl.Expr:
     """Whether these positions among the main runs lie at one distance from each other, of two or more."""
     stride = turn.diff()
-    are_enough = (turn.len() >= _LEAST_TURNS) | (turn.first() == stride.min())
+    are_enough = (turn.len() >= REPEATS) | (turn.first() == stride.min())
     return ((stride.min() == stride.max()) & (stride.min() > 1) & are_enough).fill_null(False)
 
 
@@ -85,7 +85,7 @@ def _other_anchors(shard: Shard, runs: pl.LazyFrame, families: pl.DataFrame) -> 
         turns=turn.n_unique(), is_regular=_is_regular(turn), ends=ends, is_cyclic=_is_regular(ends)
     )
     turns, main_count = pl.col("turns"), _of_main("turns")
-    takes_turns = (2 * turns >= main_count) & (count < _LEAST_TURNS * turns)
+    takes_turns = (2 * turns >= main_count) & (count < REPEATS * turns)
     looks_like_pass = (usual >= _of_main("usual")) | (
         (count >= 2 * turns) & (usual >= _LEAST_SHARE**2 * _of_main("usual"))
     )
@@ -135,12 +135,12 @@ def _main_runs(runs: pl.LazyFrame, families: pl.LazyFrame) -> pl.LazyFrame:
             count=pl.len(),
             first=position.min(),
             last=position.max(),
-            takes_turns=(pl.len() >= _LEAST_TURNS) & (stride.min() == stride.max()) & (stride.min() > 1),
+            takes_turns=(pl.len() >= REPEATS) & (stride.min() == stride.max()) & (stride.min() > 1),
         )
     )
     cycle = (pl.col("first") > pl.col("last").cum_max().shift()).fill_null(True).cum_sum()
     is_head = pl.struct("takes_turns", "time").rank("ordinal", descending=True) == 1
-    has_streaks = pl.max("count") >= _LEAST_TURNS * (pl.sum("count") - pl.max("count"))  # as decodes do
+    has_streaks = pl.max("count") >= REPEATS * (pl.sum("count") - pl.max("count"))  # as decodes do
     chosen = (
         namesakes.filter(
             matters(time, pl.col("usual"), _DEVICE)

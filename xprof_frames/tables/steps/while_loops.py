@@ -6,10 +6,10 @@ from xprof_frames import intervals
 from xprof_frames.backends.base.executions import execution_column, on_side
 from xprof_frames.core import devices, event_data, layout
 from xprof_frames.core.shard import Shard
+from xprof_frames.support.cutoffs import REPEATS
 from xprof_frames.support.frames import having
 
 _MOST = 0.8  # of a device's time, for a run, and of a run's time, for its main loop
-_LEAST_TURNS = 3
 _START, _END = pl.col("start_ps"), pl.col("end_ps")
 
 
@@ -48,7 +48,7 @@ def turns(shard: Shard, runs: pl.DataFrame) -> pl.DataFrame:
         last_ps=_END.max().over(loop)
     )
     openings = body.filter(pl.col("name") == pl.col("name").get(_START.arg_min()).over(loop))
-    openings = openings.filter(pl.len().over(loop) >= _LEAST_TURNS).sort("start_ps")
+    openings = openings.filter(pl.len().over(loop) >= REPEATS).sort("start_ps")
     openings = openings.select(
         "device_key", "start_ps", "last_ps", step=pl.int_range(pl.len()).over("device_key")
     )

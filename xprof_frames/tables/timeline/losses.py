@@ -8,17 +8,16 @@ from xprof_frames.core.cache import figures
 from xprof_frames.core.checks import DIAGNOSTICS
 from xprof_frames.core.names import COPY_KERNEL, FILL_KERNEL
 from xprof_frames.core.shard import Shard, remembered
+from xprof_frames.support.cutoffs import LATENCY_PS, REPEATS
 from xprof_frames.support.frames import computed, having
 from xprof_frames.support.units import time_text
 from xprof_frames.tables.host import module_runs
 from xprof_frames.tables.host.module_runs import SPAN
-from xprof_frames.tables.host.pairing import LATENCY_PS
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.steps import step_annotations, step_marks
 
 _DROPPED = "Trace Buffers Dropped"
 _BUILDS_GRAPH = r"^(cu|cuda|hip)(Graph(Create|Add)|StreamBeginCapture)"
-_LEAST_UNCOVERED = 3  # One or two steps or launches beyond the edge of a device's trace are ordinary.
 _MESSAGES = {
     "dropped_buffers": "a device dropped its trace buffers, and {} are lost",
     "partial_device_trace": "the device trace covers a small part of the host's work, and {} are lost",
@@ -87,8 +86,8 @@ def _uncovered(shard: Shard) -> pl.DataFrame:
     short = suspects.join(_most_recorded(shard, traced), on="host_key")
     short = short.filter(2 * recorded <= pl.col("marks"))
     short = short.join(traced.filter(~pl.col("is_helper")).select("host_key", "device_key"), on="host_key")
-    early = short.filter(pl.col("before") >= _LEAST_UNCOVERED).with_columns(end_ps="first")
-    late = short.filter(pl.col("after") >= _LEAST_UNCOVERED).with_columns(start_ps="last")
+    early = short.filter(pl.col("before") >= REPEATS).with_columns(end_ps="first")
+    late = short.filter(pl.col("after") >= REPEATS).with_columns(start_ps="last")
     return pl.concat([early, late]).select(_SPAN)
 
 

@@ -9,13 +9,13 @@ from xprof_frames.core import cache, devices
 from xprof_frames.core.schema import conform
 from xprof_frames.core.shard import Shard, across_run, per_filter, remembered
 from xprof_frames.support.arrays import chunks, exact_sum, run_starts
+from xprof_frames.support.cutoffs import SLOW
 from xprof_frames.support.frames import computed
 from xprof_frames.tables.ops import ops
 from xprof_frames.tables.steps import kinds, step_marks
 from xprof_frames.tables.timeline import losses
 
 _STEP = ["device_key", "step"]
-_SLOW = 1.2  # A leading step that takes this many times the median is warm-up.
 _FEW_OPS = 0.95  # A first or last step with under this part of the usual ops is cut off.
 IS_STEADY = pl.col("is_steady")
 # What a store keeps of each step.
@@ -123,7 +123,7 @@ def _warm_up(shards: Iterable[Shard]) -> pl.DataFrame:
         .otherwise(pl.median(name).over("run", kind))
         for name in times
     }
-    is_slow = pl.any_horizontal(pl.col(name) > _SLOW * usual[name] for name in times).fill_null(False)
+    is_slow = pl.any_horizontal(pl.col(name) > SLOW * usual[name] for name in times).fill_null(False)
     is_leading = (pl.col("is_slow") | pl.col("is_cut_off")).cum_min()
     return computed(
         pl.concat(map(_cached_or_computed, shards))
