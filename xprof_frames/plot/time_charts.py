@@ -22,22 +22,22 @@ _STEP_PARTS = {
 _MOST_STEPS = 200
 
 
-def steps(rows: pl.DataFrame) -> Chart:
+def steps(found: pl.DataFrame) -> Chart:
     """Each step's time up to the next step, from `steps()`. Devices are averaged, SparseCores aside.
 
     >>> chart = xf.plot.steps(xf.example().steps())
     """
     columns = dict(zip(_STEP_PARTS, [*PARTS, "gap_ps"], strict=True))
-    base.need(rows, "steps()", "device", "step", *PARTS)
-    gaps = pl.col("gap_ps").clip(0).fill_null(0) if "gap_ps" in rows.columns else 0
-    rows = rows.with_columns(gap_ps=gaps)
-    rows = rows.filter(~ON_SPARSE_CORE).drop_nulls("compute_ps")
-    if not rows.height:
+    base.need(found, "steps()", "device", "step", *PARTS)
+    gaps = pl.col("gap_ps").clip(0).fill_null(0) if "gap_ps" in found.columns else 0
+    found = found.with_columns(gap_ps=gaps)
+    found = found.filter(~ON_SPARSE_CORE).drop_nulls("compute_ps")
+    if not found.height:
         return base.empty("Steps", "No steps")
     alt = base.altair()
-    size, unit = base.scaled(rows["duration_ps"])
+    size, unit = base.scaled(found["duration_ps"])
     means = (
-        rows.group_by("step")
+        found.group_by("step")
         .agg(**{name: pl.col(column).mean() for name, column in columns.items()})
         .sort("step")
     )
