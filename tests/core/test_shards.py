@@ -354,6 +354,7 @@ DIGEST_OF_RULES = {
     3: "ed43e0c5d2db2ff4",
     4: "ed43e0c5d2db2ff4",
     5: "4b989390458d523d",
+    6: "4b989390458d523d",
 }
 
 

@@ -12,7 +12,7 @@ from xprof_frames.core.shard import Shard, per_filter
 from xprof_frames.formats.space import Space
 
 # Raise this when a rule changes the totals or the figures. Stores then compute theirs again.
-RULES_VERSION = 5
+RULES_VERSION = 6
 
 _Result = TypeVar("_Result")
 _Query = Callable[[Shard], pl.DataFrame]
