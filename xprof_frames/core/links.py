@@ -219,8 +219,7 @@ def _thread_parents(shard: Shard, with_frames: bool) -> tuple[Array, Array]:
 
     rows, batches = shard.space.rows_of(lines), shard.space.batches(lines)
     if not with_frames:
-        is_frame = shard.space.metadata["name"].str.starts_with("$").fill_null(False).to_numpy()
-        rows = rows[~is_frame[shard.space.events.metadata[rows]]]
+        rows = rows[~roles.are_frames(shard, rows)]
         batches = [rows] if len(rows) else []
     parents = np.concatenate([rows[:0], *in_threads(parents_of, batches)])
     if len(starts := event_data.named(shard, rows, _REGION_START)):

@@ -111,6 +111,12 @@ def of_entries(shard: Shard) -> pl.Series:
     return names.join(known, on="name", how="left", maintain_order="left").collect(engine="in-memory")["role"]
 
 
+def are_frames(shard: Shard, rows: Array) -> Array:
+    """Whether each of these events is a call that the Python tracer recorded."""
+    of_names = shard.space.metadata["name"].str.starts_with("$").fill_null(False).to_numpy()
+    return np.asarray(of_names[shard.space.events.metadata[rows]])
+
+
 @remembered
 def _codes(shard: Shard) -> Array:
     return of_entries(shard).to_physical().fill_null(len(ROLES)).to_numpy()

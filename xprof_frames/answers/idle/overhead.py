@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from xprof_frames.core import devices, event_data, layout
+from xprof_frames.core import devices, event_data, layout, roles
 from xprof_frames.core.shard import Shard
 from xprof_frames.support.frames import computed
 from xprof_frames.tables.host import clocks, host_events
@@ -43,7 +43,7 @@ def costs(shard: Shard) -> pl.DataFrame:
             "host_key": shard.host_of(rows),
             "line": shard.space.line_of(rows),
             "start_ps": starts,
-            "is_python": shard.space.metadata["name"].str.starts_with("$")[shard.space.events.metadata[rows]],
+            "is_python": roles.are_frames(shard, rows),
             "is_driver": event_data.own_stat(shard, "correlation_id", rows).is_not_null(),
             "delays": (first <= starts) & (starts <= last),
         }

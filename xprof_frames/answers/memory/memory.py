@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from xprof_frames.backends.base.hardware import ALLOCATOR_EVENTS, HOST_ALLOCATOR
 from xprof_frames.core import event_data
 from xprof_frames.core.running.answer import Answer, Flag
 from xprof_frames.core.running.runner import PerShard
@@ -63,7 +64,7 @@ def _recorded(stat: str) -> pl.Expr:
 
 
 def _changes(shard: Shard) -> pl.DataFrame:
-    events = event_data.thread_events(shard, "MemoryAllocation", "MemoryDeallocation")
+    events = event_data.thread_events(shard, *ALLOCATOR_EVENTS)
     stats = {
         **dict.fromkeys(_STATS, pl.Int64),
         "fragmentation": pl.Float64,
@@ -108,7 +109,7 @@ def _changes(shard: Shard) -> pl.DataFrame:
 
 def device_peaks(shard: Shard) -> pl.DataFrame:
     """The peaks of the allocators that hand out a device's memory."""
-    return _changes(shard).filter("is_peak", ~pl.col("allocator").str.contains("(?i)host|cpu|pinned"))
+    return _changes(shard).filter("is_peak", ~pl.col("allocator").str.contains(HOST_ALLOCATOR))
 
 
 ANSWER = Answer(

@@ -16,6 +16,8 @@ TYPE_PEAKS = {
 }
 MEMORY_PEAKS = {"hbm": "peak_bytes_per_s", **{memory: f"peak_{memory}_bytes_per_s" for memory in ON_CHIP}}
 PEAKS = ["peak_flops_per_s", *TYPE_PEAKS.values(), *MEMORY_PEAKS.values()]
+ALLOCATOR_EVENTS = ("MemoryAllocation", "MemoryDeallocation")
+HOST_ALLOCATOR = "(?i)host|cpu|pinned"  # in the name of one that hands out no memory of a device
 
 
 @figures(hardware=pl.String, memory_bytes=pl.Int64, **dict.fromkeys(PEAKS, pl.Float64))
@@ -44,9 +46,9 @@ def hardware(shard: Shard) -> pl.DataFrame:
 def _allocator_capacities(shard: Shard) -> pl.DataFrame:
     """By `host_key`, the most that an allocator of a device may hand out."""
     sizes = ["bytes_allocated", "bytes_reserved", "bytes_available"]
-    events = event_data.thread_events(shard, "MemoryAllocation", "MemoryDeallocation")
+    events = event_data.thread_events(shard, *ALLOCATOR_EVENTS)
     stats = event_data.with_stats(shard, events, allocator_name=pl.String, **dict.fromkeys(sizes, pl.Int64))
-    is_on_host = pl.col("allocator_name").str.contains("(?i)host|cpu|pinned").fill_null(False)
+    is_on_host = pl.col("allocator_name").str.contains(HOST_ALLOCATOR).fill_null(False)
     return (
         stats.filter(~is_on_host, pl.col("bytes_available") > 0)
         .group_by("host_key")
