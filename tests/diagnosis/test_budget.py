@@ -60,6 +60,15 @@ def test_a_warm_up_step_in_mid_run_is_no_idle_time():
     assert rows(found.budget(), "part", "time_ps") == [("unknown_cost", 100)]
 
 
+def test_a_step_that_is_cut_off_on_one_chip_is_no_idle_time_on_another():
+    """In each step of 100 ps, each chip runs four ops of 20 ps. The capture missed three of chip 0's first."""
+    ops = [op(f"a{k}", 100 * step + 20 * k, 20) for step in range(6) for k in range(4)]
+    lines = {"Steps": [event(str(step), 100 * step, 80) for step in range(6)]}
+    found = profile(tpu(*ops[3:], lines=lines), tpu(*ops, lines=lines, number=1))
+    assert rows(found.steps().filter("is_cut_off"), "device", "step") == [("TPU:0", 0)]
+    assert found.overview()["idle_share"].item() == pytest.approx(0.2)
+
+
 @ignore_warnings
 @every_profile
 def test_the_parts_add_up_to_the_step_however_they_are_grouped(path):

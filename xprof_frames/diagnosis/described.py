@@ -48,7 +48,7 @@ def summed_up(plan: Plan) -> Plan:
 
 def _steady_rows(rows: pl.DataFrame, windows: pl.DataFrame, looping: frozenset[str]) -> pl.DataFrame:
     unsteady = windows.filter(~pl.col("is_steady"), pl.col("run").is_in(looping))
-    return rows.join(unsteady, on=[*DEVICE, "step"], how="anti", maintain_order="left")
+    return rows.join(unsteady, on=[*DEVICE, "step"], how="anti", nulls_equal=True, maintain_order="left")
 
 
 def steady_rows(plan: Plan) -> Plan:
@@ -82,8 +82,8 @@ def _devices(
     """The trace may lack the gap after the last step. That gap is added, as a `stretch` of the others."""
     period, own = pl.col("period_ps").cast(pl.Float64), pl.coalesce("device_time_ps", "duration_ps")
     stepping = (
-        windows.lazy()
-        .filter("is_steady")
+        steady.on_all_cores(windows)
+        .lazy()
         .join(of_steps.lazy().filter(HAS_STEADY_LOOP), on="run", how="semi")
         .group_by(DEVICE)
         .agg(steps=pl.len(), periods_ps=period.fill_null(own + (period - own).mean()).sum())

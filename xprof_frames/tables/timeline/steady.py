@@ -19,9 +19,9 @@ from xprof_frames.tables.steps.step_annotations import NO_STEP, as_step_column
 from xprof_frames.tables.timeline import states, step_windows
 
 
-def _of_steady_steps(steps: pl.DataFrame) -> pl.DataFrame:
+def on_all_cores(steps: pl.DataFrame) -> pl.DataFrame:
     """The steps that are steady on all main cores of their host."""
-    is_steady = (step_windows.IS_STEADY | pl.col("is_helper")).all().over("host_key", "step")
+    is_steady = (step_windows.IS_STEADY | pl.col("is_helper")).all().over("run", "host", "step")
     return steps.filter(is_steady, ~pl.col("is_helper"))
 
 
@@ -35,7 +35,7 @@ def periods(shard: Shard, runs: frozenset[str]) -> pl.DataFrame:
     if not runs:
         return spans
     end = pl.col("start_ps") + pl.coalesce("period_ps", "duration_ps")
-    steps = _of_steady_steps(step_windows.windows(shard)).with_columns(end_ps=end).lazy()
+    steps = on_all_cores(step_windows.windows(shard)).with_columns(end_ps=end).lazy()
     cores, is_looping = devices.labelled(shard, spans).lazy(), pl.col("run").is_in(runs)
     stepless = cores.join(steps, on="device_key", how="anti").select("run", "host_key", "device_key")
     parts = [
@@ -66,7 +66,7 @@ def _runs(shard: Shard, rows: Rows) -> pl.DataFrame:
 @remembered
 def _is_steady(shard: Shard) -> Array:
     """Per event, whether its step is steady on all of its host's devices, or it lies among such steps."""
-    steady = _of_steady_steps(step_windows.windows(shard)).select("host_key", "step", is_steady=True).unique()
+    steady = on_all_cores(step_windows.windows(shard)).select("host_key", "step", is_steady=True).unique()
     lines = layout.lines(shard).select("host_key", "plane_row")
     if not (batches := shard.space.batches(np.arange(lines.height))):
         return np.empty(0, bool)
