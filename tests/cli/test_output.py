@@ -197,3 +197,19 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.s
     command = [sys.executable, "-c", code, "sql", path, "select * from events", "--format", kind]
     result = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True)
     assert int(result.stderr) * 1024 < count * len(name)
+
+
+@pytest.mark.parametrize("command", ["summary", "findings", "ops --format csv", "steps --format json"])
+def test_an_output_that_takes_only_text_gets_the_same_answer(command, capsys):
+    arguments = [*command.split(), "--example"]
+    assert main(arguments) == 0
+    printed = capsys.readouterr().out
+    with contextlib.redirect_stdout(io.StringIO()) as notebook:
+        assert main(arguments) == 0
+    assert printed and notebook.getvalue() == printed
+
+
+def test_an_output_that_takes_only_text_refuses_a_binary_format(capsys):
+    with contextlib.redirect_stdout(io.StringIO()):
+        assert main(["ops", "--example", "--format", "parquet"]) == 2
+    assert "give a file with --output" in capsys.readouterr().err

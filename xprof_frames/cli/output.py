@@ -37,12 +37,17 @@ def note(message: str) -> None:
         print(f"xprof-frames: {printable(message)}", file=sys.stderr)
 
 
+def _takes_bytes() -> bool:
+    """A notebook's standard output takes only text."""
+    return hasattr(sys.stdout, "buffer")
+
+
 @contextlib.contextmanager
 def _binary_file(path: str | None, *, is_text: bool = False) -> Iterator[BinaryIO]:
     if path and path != "-":
         with Location.of(path).writing() as file:
             yield file
-    elif sys.stdout.isatty() and not is_text:
+    elif not is_text and (sys.stdout.isatty() or not _takes_bytes()):
         raise UsageError("this format is binary; give a file with --output")
     else:
         with _until_closed(sys.stdout):
@@ -50,6 +55,9 @@ def _binary_file(path: str | None, *, is_text: bool = False) -> Iterator[BinaryI
 
 
 def _emit_texts(texts: Iterable[str], path: str | None, encoding: str = "utf-8") -> None:
+    if (not path or path == "-") and not _takes_bytes():
+        sys.stdout.writelines(texts)
+        return
     with _binary_file(path, is_text=True) as file:
         for text in texts:
             file.write(text.encode(encoding, "backslashreplace"))
