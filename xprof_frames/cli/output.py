@@ -7,7 +7,7 @@ import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
-from typing import BinaryIO, TextIO
+from typing import BinaryIO, TextIO, TypeGuard
 
 import polars as pl
 
@@ -37,6 +37,10 @@ def note(message: str) -> None:
         print(f"xprof-frames: {printable(message)}", file=sys.stderr)
 
 
+def _is_file(path: str | None) -> TypeGuard[str]:
+    return bool(path) and path != "-"
+
+
 def _takes_bytes() -> bool:
     """A notebook's standard output takes only text."""
     return hasattr(sys.stdout, "buffer")
@@ -44,7 +48,7 @@ def _takes_bytes() -> bool:
 
 @contextlib.contextmanager
 def _binary_file(path: str | None, *, is_text: bool = False) -> Iterator[BinaryIO]:
-    if path and path != "-":
+    if _is_file(path):
         with Location.of(path).writing() as file:
             yield file
     elif not is_text and (sys.stdout.isatty() or not _takes_bytes()):
@@ -55,7 +59,7 @@ def _binary_file(path: str | None, *, is_text: bool = False) -> Iterator[BinaryI
 
 
 def _emit_texts(texts: Iterable[str], path: str | None, encoding: str = "utf-8") -> None:
-    if (not path or path == "-") and not _takes_bytes():
+    if not _is_file(path) and not _takes_bytes():
         sys.stdout.writelines(texts)
         return
     with _binary_file(path, is_text=True) as file:
@@ -65,7 +69,7 @@ def _emit_texts(texts: Iterable[str], path: str | None, encoding: str = "utf-8")
 
 def emit_text(text: str, path: str | None) -> None:
     """Text for a person. On standard output it takes the terminal's encoding, while data is always UTF-8."""
-    _emit_texts([text], path, "utf-8" if path and path != "-" else sys.stdout.encoding or "utf-8")
+    _emit_texts([text], path, "utf-8" if _is_file(path) else sys.stdout.encoding or "utf-8")
 
 
 def emit_bytes(data: bytes, path: str | None) -> None:

@@ -36,9 +36,13 @@ def _looping(of_steps: pl.DataFrame) -> frozenset[str]:
     return frozenset(of_steps.filter(HAS_STEADY_LOOP)["run"])
 
 
+def _looping_runs() -> Plan:
+    return Combined(_looping, steps.per_run())
+
+
 def _given_loops(then: Callable[[frozenset[str]], Plan]) -> Plan:
     """The plan for the runs that have a steady loop."""
-    return After(Combined(_looping, steps.per_run()), then)
+    return After(_looping_runs(), then)
 
 
 def summed_up(plan: Plan) -> Plan:
@@ -53,7 +57,7 @@ def _steady_rows(rows: pl.DataFrame, windows: pl.DataFrame, looping: frozenset[s
 
 def steady_rows(plan: Plan) -> Plan:
     """The plan's rows, without those whose device and `step` are not described."""
-    return Combined(_steady_rows, plan, PerShard(step_windows.in_brief), Combined(_looping, steps.per_run()))
+    return Combined(_steady_rows, plan, PerShard(step_windows.in_brief), _looping_runs())
 
 
 @cache
