@@ -38,6 +38,7 @@ def _labelled(shard: Shard, runs: pl.LazyFrame) -> pl.LazyFrame:
     if listed.n_unique(function) == listed.height:
         return listed.lazy().with_columns(label="function")
     shapes = _telling_shapes(shard, listed.filter(pl.len().over(function) > 1))
+    # Namesakes that no shape tells apart are one kind, unless one is slow beside the other.
     rank = (usual > SLOW * usual.shift()).fill_null(True).cum_sum().over(*function, "shape")
     suffix = pl.when(pl.col("rank").max().over(*function, "shape") > 1).then(pl.format("#{}", "rank"))
     return (

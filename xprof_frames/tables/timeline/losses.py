@@ -86,6 +86,7 @@ def _uncovered(shard: Shard) -> pl.DataFrame:
     short = suspects.join(_most_recorded(shard, traced), on="host_key")
     short = short.filter(2 * recorded <= pl.col("marks"))
     short = short.join(traced.filter(~pl.col("is_helper")).select("host_key", "device_key"), on="host_key")
+    # One or two steps or launches beyond the edge of a device's trace are ordinary.
     early = short.filter(pl.col("before") >= REPEATS).with_columns(end_ps="first")
     late = short.filter(pl.col("after") >= REPEATS).with_columns(start_ps="last")
     return pl.concat([early, late]).select(_SPAN)
